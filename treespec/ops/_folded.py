@@ -1,0 +1,90 @@
+"""Tree attention in torch operations. It reads the lengths on the host, so it suits a CPU.
+
+The query heads of one KV head are folded into rows, so keys and values are read once and never
+repeated. A request's keys fall into segments, of which only the short ones differ by row. Their
+results are merged by their log-sum-exp.
+"""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from treespec.ops._layout import Layout, Scoring, additive
+
+
+def attend(query: Tensor, keys: Tensor, values: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
+    (rows, heads, _), kv_heads = query.shape, keys.shape[1]
+    group = heads // kv_heads
+    folded = query.reshape(1, rows, kv_heads, group, -1).transpose(1, 2).flatten(2, 3)
+    out = query.new_zeros(1, rows, kv_heads, group, values.shape[-1])
+    spans = pairwise(layout.starts.tolist())
+    places = zip(spans, layout.first.tolist(), layout.past.tolist(), strict=True)
+    for request, ((start, end), first, past) in enumerate(places):
+        if start == end:
+            continue
+        own, mixed = folded[:, :, start * group : end * group], None
+        for low, high, mask in _segments(layout, request, end - start, first, past):
+            if mask is not None and len(mask) > 1:
+                mask = mask.repeat_interleave(group, 0)
+            seen = slice(request, request + 1), slice(None), slice(low, high)
+            part, part_sum = _attend_to(own, keys[seen], values[seen], mask, scoring)
+            if mixed is None:
+                mixed, log_sum = part, part_sum
+            else:
+                mixed.lerp_(part, (part_sum - log_sum).sigmoid_()[..., None].to(part.dtype))
+                log_sum = log_sum.logaddexp(part_sum)
+        assert mixed is not None
+        if scoring.sinks is not None:
+            sinks = scoring.sinks.view(kv_heads, group).repeat(1, end - start)
+            mixed *= (log_sum - sinks).sigmoid_()[..., None]
+        out[:, start:end] = mixed.unflatten(2, (-1, group)).transpose(1, 2)
+    return out.view(rows, heads, -1)
+
+
+def _segments(
+    layout: Layout, request: int, rows: int, first: int, past: int
+) -> Iterator[tuple[int, int, Tensor | None]]:
+    """Ranges of slots, each with its mask. Every row sees a key in the first."""
+
+    def padding(low: int, high: int) -> Tensor | None:
+        mask = layout.key_mask
+        return None if mask is None else mask[request : request + 1, low:high]
+
+    window = layout.window or past + rows
+    first = min(first, past)
+    oldest = max(first, past - window + 1)
+    if rows == 1:
+        yield oldest, past + 1, padding(oldest, past + 1)
+        return
+    yield past, past + rows, layout.tree_mask[request, :rows, :rows]
+    # The oldest keys leave the window one by one, as the rows get deeper.
+    shared = min(past, max(oldest, past + rows - window))
+    if oldest < shared:
+        slots = torch.arange(oldest, shared, device=layout.depths.device)
+        gone = slots <= layout.depths[request, :rows, None] + (past - window)
+        if (mask := padding(oldest, shared)) is not None:
+            gone |= mask < 0
+        yield oldest, shared, additive(gone, layout.tree_mask.dtype)
+    if shared < past:
+        yield shared, past, padding(shared, past)
+
+
+def _attend_to(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scoring: Scoring
+) -> tuple[Tensor, Tensor]:
+    """The attention over these keys alone, and the log of its weights' sum."""
+    if query.is_cpu and scoring.softcap is None and keys.shape == values.shape:
+        # The kernel behind scaled_dot_product_attention, which does not return the sum.
+        flash = torch._scaled_dot_product_flash_attention_for_cpu
+        return flash(query, keys, values, attn_mask=mask, scale=scoring.scale)
+    scores = (query @ keys.mT).to(torch.promote_types(query.dtype, torch.float32))
+    scores *= scoring.scale
+    if scoring.softcap is not None:
+        scores.div_(scoring.softcap).tanh_().mul_(scoring.softcap)
+    if mask is not None:
+        scores += mask
+    top = scores.amax(-1, keepdim=True)
+    total = scores.sub_(top).exp_().sum(-1, keepdim=True)
+    return scores.div_(total).to(values.dtype) @ values, (top + total.log())[..., 0]

@@ -1,0 +1,142 @@
+"""Tree attention in Triton. The lengths are read on the device, so one graph serves them all.
+
+A program takes a tile of one request's rows, with the query heads of one KV head folded into them,
+and a share of its keys, so that even one request fills the card. A second kernel merges the shares.
+"""
+
+# Triton reads annotations as the kernel's types, so tensors go without.
+# mypy: allow-untyped-defs, allow-untyped-decorators
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from treespec.ops._layout import Layout, Scoring
+
+PROGRAMS = 256  # about two for each multiprocessor of a large card
+MOST_SHARES = 32
+LOWEST = tl.constexpr(-1e30)  # finite, so that a share with no visible key gives no NaN
+
+
+# Sizes that change from call to call must not each compile a kernel.
+@triton.jit(do_not_specialize=["mask_request", "width", "slots", "window"])
+def attend_share(
+    query, keys, values, starts, pasts, firsts, depths, tree_mask, key_mask, parts, log_sums,
+    query_row, query_head, key_request, key_head, key_slot, value_request, value_head, value_slot,
+    mask_request, width, slots, window, scale, softcap,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    DIM: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr, SHARES: tl.constexpr,
+    WINDOWED: tl.constexpr, CAPPED: tl.constexpr, PADDED: tl.constexpr,
+):  # fmt: skip
+    request = (tl.program_id(0) // KV_HEADS).to(tl.int64)
+    kv_head = (tl.program_id(0) % KV_HEADS).to(tl.int64)
+    tile, share = tl.program_id(1), tl.program_id(2)
+    start = tl.load(starts + request)
+    rows = (tl.load(starts + request + 1) - start).to(tl.int32)
+    if tile * TILE >= rows * GROUP:
+        return
+
+    folded, dim = tile * TILE + tl.arange(0, TILE), tl.arange(0, DIM)
+    row, head = folded // GROUP, kv_head * GROUP + folded % GROUP
+    real = row < rows
+    own = query + (start + row) * query_row + head * query_head
+    q = tl.load(own[:, None] + dim[None, :], real[:, None] & (dim < KEY_DIM)[None, :], 0.0)
+
+    past = tl.load(pasts + request).to(tl.int32)
+    first = tl.maximum(tl.minimum(tl.load(firsts + request).to(tl.int32), past), 0)
+    if WINDOWED:
+        first = tl.maximum(first, past - window + 1)
+        oldest = past - window + 1 + tl.load(depths + request * width + row, real, 0).to(tl.int32)
+    last = tl.minimum(past + rows, slots)
+    length = tl.cdiv(tl.cdiv(last - first, SHARES), BLOCK) * BLOCK
+    low = first + share * length
+    high = tl.minimum(low + length, last)
+    keys += request * key_request + kv_head * key_head
+    values += request * value_request + kv_head * value_head
+    mask_rows = tree_mask + (request * width + row) * width
+
+    top = tl.full([TILE], LOWEST, tl.float32)
+    total = tl.zeros([TILE], tl.float32)
+    mixed = tl.zeros([TILE, DIM], tl.float32)
+    for block in range(low, high, BLOCK):
+        slot = block + tl.arange(0, BLOCK)
+        held, cached, line = slot < high, slot < past, slot.to(tl.int64)[:, None]
+        k = tl.load(keys + line * key_slot + dim, held[:, None] & (dim < KEY_DIM), 0.0)
+        v = tl.load(values + line * value_slot + dim, held[:, None] & (dim < VALUE_DIM), 0.0)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        if CAPPED:
+            scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)  # tanh
+        context = held & cached
+        if PADDED:
+            context &= tl.load(key_mask + request * mask_request + slot, context, 0.0) == 0
+        seen = real[:, None] & context[None, :]
+        if WINDOWED:
+            seen &= slot[None, :] >= oldest[:, None]
+        if block + BLOCK > past:
+            drafted = real[:, None] & (held & ~cached)[None, :]
+            seen |= tl.load(mask_rows[:, None] + (slot - past)[None, :], drafted, -1.0) == 0
+        scores = tl.where(seen, scores, float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights, fade = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
+        total = total * fade + tl.sum(weights, 1)
+        mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
+        top = new_top
+
+    part = ((start + row) * (KV_HEADS * GROUP) + head) * SHARES + share
+    total = tl.maximum(total, 1.0)  # Any visible key gives at least that.
+    inside = real[:, None] & (dim < VALUE_DIM)[None, :]
+    tl.store(parts + part[:, None] * VALUE_DIM + dim[None, :], mixed / total[:, None], inside)
+    tl.store(log_sums + part, top + tl.log(total), real)
+
+
+@triton.jit(do_not_specialize=["requests"])
+def merge_shares(
+    parts, log_sums, starts, sinks, out, requests,
+    HEADS: tl.constexpr, VALUE_DIM: tl.constexpr, DIM: tl.constexpr, SHARES: tl.constexpr,
+    SUNK: tl.constexpr,
+):  # fmt: skip
+    line, dim = tl.program_id(0).to(tl.int64), tl.arange(0, DIM)
+    part = line * SHARES + tl.arange(0, SHARES)
+    real = part < tl.load(starts + requests) * HEADS * SHARES
+    sums = tl.load(log_sums + part, real, 0.0)
+    top = tl.max(sums, 0)
+    weights = tl.exp(sums - top)
+    total = tl.sum(weights, 0)
+    if SUNK:
+        total += tl.exp(tl.load(sinks + line % HEADS).to(tl.float32) - top)
+    inside = real[:, None] & (dim < VALUE_DIM)[None, :]
+    shares = tl.load(parts + part[:, None] * VALUE_DIM + dim[None, :], inside, 0.0)
+    mixed = tl.sum(shares * weights[:, None], 0) / total
+    tl.store(out + line * VALUE_DIM + dim, mixed.to(out.dtype.element_ty), dim < VALUE_DIM)
+
+
+def attend(query: Tensor, keys: Tensor, values: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
+    (rows, heads, key_dim), (requests, kv_heads, slots, value_dim) = query.shape, values.shape
+    width, group = layout.depths.shape[1], heads // kv_heads
+    dim = max(16, triton.next_power_of_2(max(key_dim, value_dim)))
+    # Longer lines take smaller tiles, to stay within every card's shared memory.
+    block = max(16, min(64, 2**14 // (dim * query.element_size())))
+    tile = max(16, min(block, triton.next_power_of_2(width * group)))
+    tiles = triton.cdiv(width * group, tile)
+    busy = kv_heads * max(requests, triton.cdiv(rows * group, tile))
+    shares = min(MOST_SHARES, triton.next_power_of_2(triton.cdiv(PROGRAMS, busy)))
+
+    out = query.new_empty(rows, heads, value_dim)
+    parts = query.new_empty(rows, heads, shares, value_dim, dtype=torch.float32)
+    log_sums = query.new_empty(rows, heads, shares, dtype=torch.float32)
+    key_mask = layout.tree_mask if layout.key_mask is None else layout.key_mask
+    sinks = query if scoring.sinks is None else scoring.sinks.contiguous()
+    attend_share[requests * kv_heads, tiles, shares](
+        query, keys, values, *layout[:5], key_mask, parts, log_sums,
+        *query.stride()[:2], *keys.stride()[:3], *values.stride()[:3], key_mask.stride(0),
+        width, slots, layout.window or 0, scoring.scale, scoring.softcap or 0.0,
+        kv_heads, group, key_dim, value_dim, dim, tile, block, shares,
+        layout.window is not None, scoring.softcap is not None, layout.key_mask is not None,
+        num_warps=4, num_stages=2,
+    )  # fmt: skip
+    merge_shares[(rows * heads,)](
+        parts, log_sums, layout.starts, sinks, out, requests,
+        heads, value_dim, dim, shares, scoring.sinks is not None, num_warps=2,
+    )  # fmt: skip
+    return out

@@ -28,6 +28,7 @@ from treespec.core._results import HedgeNode, PackedBeams, Pruned, TreeRow
 from treespec.core._sampling import accept_rejection, accept_sampled
 from treespec.core._shape import MAX_NODES, MAX_RANK, TreeShape
 from treespec.core._topology import Topology
+from treespec.core._truncate import truncate
 from treespec.core._unpack import unpack
 from treespec.planning._plan import Plan, plan
 from treespec.planning._rates import RateCounter
@@ -68,5 +69,6 @@ __all__ = [
     "position_ids",
     "prefix_tree",
     "prune",
+    "truncate",
     "unpack",
 ]

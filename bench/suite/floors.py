@@ -25,6 +25,7 @@ CALLS = {
     "position_ids": "position_ids(tree, 100, out=positions)",
     "attention_mask": "attention_mask(tree, 100, out=mask)",
     "bit_mask": "bit_mask(tree, out=bits)",
+    "truncate": "truncate(accepted, end_tokens=target, limit=8, out=accepted)",
     "compact_kv": "compact_kv(kv, accepted, 100)",
     "to_sglang": "formats.to_sglang(tree, 100, out=sglang)",
 }

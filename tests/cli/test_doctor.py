@@ -24,7 +24,7 @@ def test_without_a_gpu_it_says_so(monkeypatch):
 def test_a_sound_device_passes(cli, emulated):
     status, out, _ = cli("doctor")
     assert status == 0
-    assert out.count(" ok ") == 23
+    assert out.count(" ok ") == 24
 
 
 @pytest.mark.kernels

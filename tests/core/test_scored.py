@@ -97,3 +97,19 @@ def test_probabilities_are_not_log_probabilities():
         best_first([[1, 2]], [[0.7, 0.3]], 0, nodes=2)
     with pytest.raises(ValueError, match=r"logprobs\[1\] must be a log-probability"):
         prune(Tree([1, 2], [0, 0]), [0.0, 0.7], nodes=1)
+
+
+@pytest.mark.parametrize("kind", ["distinct", "tied", "nan"])
+def test_a_budget_prunes_each_request_as_its_own_nodes_would(lib, rng, kind):
+    budgets, parents = [0, 1, 7, 40, 33], rng.integers(0, np.maximum(np.arange(70), 1), (5, 70))
+    tokens, logprobs = rng.integers(0, 99, (5, 70)), scores(rng, (5, 70), kind)
+    tree = lib.tree(tokens, parents)
+    kept, rows = prune(tree, lib.array(logprobs), nodes=40, budget=lib.strided(budgets))
+    kept.validate()
+    assert lib.list(kept.sizes) == [1 + budget for budget in budgets]
+    for at, budget in enumerate(budgets):
+        alone = prune(Tree(tokens[at], parents[at]), logprobs[at], nodes=budget)
+        assert lib.list(rows)[at] == alone.rows.tolist() + [-1] * (40 - budget)
+        assert lib.list(kept.parents)[at][: 1 + budget] == alone.tree.parents.tolist()
+    with pytest.raises(ValueError, match=r"budget must be in 0\.\.4, got 5"):
+        prune(tree, lib.array(logprobs), nodes=4, budget=5)

@@ -52,7 +52,7 @@ def every_call(put: Put, vocabulary: int) -> dict[str, Callable[[], Any]]:
         "unpack": lambda: ts.unpack(row_scores, beam_rows),
         "Topology.fill": lambda: topology.fill(candidates, past),
         "best_first": lambda: ts.best_first(candidates, table_scores, past, nodes=40),
-        "prune": lambda: ts.prune(tree, row_scores, nodes=15),
+        "prune": lambda: ts.prune(tree, row_scores, nodes=30, budget=past),
         "position_ids": lambda: ts.position_ids(tree, past),
         "bit_mask": lambda: ts.bit_mask(tree),
         "attention_mask": lambda: ts.attention_mask(
@@ -67,6 +67,7 @@ def every_call(put: Put, vocabulary: int) -> dict[str, Callable[[], Any]]:
         "accept_rejection": lambda: ts.accept_rejection(
             tree, logits, draft, replacement=True, **sampling
         ),
+        "truncate": lambda: ts.truncate(accepted, end_tokens=[2], limit=past),
         "compact_kv": lambda: compacted(ts.compact_kv, (batch, 2, 75, 8), 4, past),
         "compact_paged_kv": lambda: compacted(ts.compact_paged_kv, (batch * width, 2), 185, slots),
         "to_sglang": lambda: formats.to_sglang(tree, past, total=total),

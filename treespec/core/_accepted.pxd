@@ -14,7 +14,7 @@ cdef enum:
 
 
 cdef class Accepted(Block):
-    pass
+    cdef int take(self, rows, tokens, counts, int64_t fewest) except -1
 
 
 cdef Accepted new_accepted(Block tree)

@@ -30,14 +30,17 @@ from treespec.core._places import NUMPY, device_name
 cdef class Accepted(Block):
     """The path that a verify pass accepted, for one request or a batch.
 
-    Build one to apply a rule of your own, or to cut a path at an end token: `rows` and `tokens`
-    are ``[..., N]``, and their entries from `counts` on become -1.
+    Build one to apply a rule of your own: `rows` and `tokens` are ``[..., N]``, and their entries
+    from `counts` on become -1.
 
     >>> Accepted([0, 1, 4, -1, -1], [10, 21, 7, -1, -1], 2).tolist()
     [10, 21]
     """
 
     def __init__(self, rows, tokens, counts):
+        self.take(rows, tokens, counts, 1)
+
+    cdef int take(self, rows, tokens, counts, int64_t fewest) except -1:
         cdef View row_view, token_view
         cdef ts_accepted_job job
         owners = [view_integers(rows, "rows", &row_view),
@@ -49,8 +52,8 @@ cdef class Accepted(Block):
         owners.append(integer_per_request(counts, "counts", self.device, batch, width, &job.counts))
         job.rows, job.tokens = indexed(&row_view, batch), indexed(&token_view, batch)
         if self.device == HOST or job.counts.data == NULL:
-            check_paths(self, &job)
-        fill(self, &job, owners)
+            check_paths(self, &job, fewest)
+        return fill(self, &job, owners)
 
     @staticmethod
     def empty(width, *, batch=None, like=None):
@@ -97,16 +100,27 @@ cdef class Accepted(Block):
 
     @property
     def counts(self):
-        """int64 ``[...]``: how many rows and tokens, at least 1."""
+        """int64 ``[...]``: how many rows and tokens. Only `truncate` makes it 0."""
         return self.field(ACCEPTED_PLANES)
 
     def __reduce__(self):
-        return Accepted, (self.rows, self.tokens, self.counts)
+        cdef Accepted found = Accepted.__new__(Accepted)
+        as_accepted(self, "accepted").copy_to(found, NUMPY)
+        if found.counts.all():
+            return Accepted, (self.rows, self.tokens, self.counts)
+        return with_empty_paths, (self.rows, self.tokens, self.counts)
 
     def __repr__(self):
         if self.device == HOST:
             return f"Accepted(rows={self.rows!r}, tokens={self.tokens!r}, counts={self.counts!r})"
         return f"<Accepted of shape {tuple(self.rows.shape)} on {device_name(self.device)}>"
+
+
+def with_empty_paths(rows, tokens, counts):
+    """Unpickles a result of `truncate` with counts of 0, which the constructor refuses."""
+    cdef Accepted accepted = Accepted.__new__(Accepted)
+    accepted.take(rows, tokens, counts, 0)
+    return accepted
 
 
 cdef Accepted new_accepted(Block tree):
@@ -121,11 +135,11 @@ cdef int not_accepted(object accepted, str name) except -1:
     raise TypeError(f"{name} must be an Accepted, got {got}")
 
 
-cdef int check_paths(Accepted accepted, const ts_accepted_job* job) except -1:
+cdef int check_paths(Accepted accepted, const ts_accepted_job* job, int64_t fewest) except -1:
     cdef int64_t request, count, i, row, previous, batch = accepted.batch
     for request in range(accepted.requests):
         count, previous = ts_integer(&job.counts, request), -1
-        if count < 1:
+        if count < fewest:
             where = entry_name("counts", batch, request, ABSENT, ABSENT)
             raise ValueError(f"{where} must be at least 1, for the root, got {count}")
         for i in range(count if accepted.device == HOST else 0):

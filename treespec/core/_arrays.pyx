@@ -355,14 +355,6 @@ def read_integers(array, str name):
     return owner.astype(np.int64)
 
 
-def copy_like(array, like):
-    """A NumPy array in the library and on the device of `like`."""
-    cdef View v
-    view_any(like, "like", &v)
-    place = place_of(like, &v)
-    return place.export(place.upload(array))
-
-
 cdef int number_numpy_types() except -1:
     for number in range(32):
         NUMPY_CODES[number] = TS_OTHER

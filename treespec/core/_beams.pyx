@@ -43,7 +43,7 @@ from treespec.core._jobs cimport (
     ts_integer,
     ts_release_gil,
     ts_restore_gil,
-    ts_set,
+    ts_set_int64,
 )
 from treespec.core._tree cimport (
     DEPTHS,
@@ -290,7 +290,7 @@ cdef inline void write_owners(ts_beams_job job, int64_t request, const Fork* for
     for beam in range(job.beam_count):
         fork = forks[beam]
         for depth in range(job.beam_length):
-            ts_set(&job.out, request, beam, depth,
+            ts_set_int64(&job.out, request, beam, depth,
                    ts_get(&job.out, request, fork.source, depth) if depth < fork.depth else beam)
 
 
@@ -316,5 +316,5 @@ cdef inline void write_tree(
                 size += 1
             else:
                 row = 0
-            ts_set(&job.out, request, beam, depth, row)
+            ts_set_int64(&job.out, request, beam, depth, row)
     pad_tree(tree, request, size)

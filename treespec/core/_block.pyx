@@ -98,3 +98,9 @@ cdef object place_like(object like):
         return (<Block>like).place
     view_any(like, "like", &v)
     return place_of(like, &v)
+
+
+def copy_like(array, like):
+    """A NumPy array in the library and on the device of `like`."""
+    place = place_like(like)
+    return place.export(place.upload(array))

@@ -5,7 +5,7 @@ from libc.stdint cimport int64_t, uint64_t
 
 cdef extern from "treespec/detail/jobs.h" nogil:
     enum:
-        TS_MAX_DIMS, TS_CACHE_LAYOUTS, TS_FEW_ARRAYS, TS_MANY_ARRAYS
+        TS_MAX_DIMS, TS_CACHE_LAYOUTS, TS_FEW_ARRAYS, TS_MANY_ARRAYS, TS_LISTED_END_TOKENS
     enum:
         TS_INT8, TS_INT16, TS_INT32, TS_INT64, TS_UINT8, TS_UINT16, TS_UINT32, TS_UINT64
         TS_FLOAT16, TS_BFLOAT16, TS_FLOAT32, TS_FLOAT64, TS_BOOL, TS_OTHER
@@ -45,6 +45,13 @@ cdef extern from "treespec/detail/jobs.h" nogil:
         ts_accepted out
         ts_array rows, tokens
         ts_value counts
+
+    ctypedef struct ts_truncate_job:
+        ts_accepted source, out
+        ts_value limit
+        ts_array end_tokens
+        int64_t end_count
+        int64_t listed[TS_LISTED_END_TOKENS]
 
     ctypedef struct ts_beams_job:
         ts_array beams, lengths, out
@@ -97,7 +104,7 @@ cdef extern from "treespec/detail/jobs.h" nogil:
     ctypedef struct ts_prune_job:
         ts_tree tree, out
         ts_array logprobs, rows
-        int64_t nodes
+        ts_value budget
         int64_t* scratch
 
     ctypedef struct ts_slab:
@@ -133,13 +140,16 @@ cdef extern from "treespec/detail/jobs.h" nogil:
     double ts_load_real(const char* address, int64_t dtype)
     char* ts_address(const ts_array* array, int64_t request, int64_t i, int64_t j)
     int64_t ts_get(const ts_array* array, int64_t request, int64_t i, int64_t j)
-    void ts_put(const ts_array* array, int64_t request, int64_t i, int64_t j, int64_t value)
     void ts_set(const ts_array* array, int64_t request, int64_t i, int64_t j, int64_t value)
+    void ts_set_int64(const ts_array* array, int64_t request, int64_t i, int64_t j, int64_t value)
     ts_line ts_line_at(const ts_array* array, int64_t request, int64_t row, int64_t size)
     float ts_float_at(const ts_line* line, int64_t index)
     int64_t ts_integer(const ts_value* value, int64_t request)
     double ts_real(const ts_value* value, int64_t request)
     bint ts_slot_visible(const ts_mask_job* job, int64_t request, int64_t slot)
+    bint ts_is_end_token(const ts_truncate_job* job, int64_t token)
+    int64_t ts_limited_count(const ts_truncate_job* job, int64_t request)
+    void ts_truncate_entry(const ts_truncate_job* job, int64_t request, int64_t i, int64_t count)
     void ts_fill_row(const ts_fill_job* job, int64_t request, int64_t row)
     int64_t ts_cost(const ts_array* logprobs, int64_t request, int64_t i, int64_t j)
     int64_t ts_add_cost(int64_t a, int64_t b)

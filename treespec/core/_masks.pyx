@@ -43,11 +43,11 @@ from treespec.core._jobs cimport (
     ts_get,
     ts_integer,
     ts_mask_job,
-    ts_put,
+    ts_set,
     ts_release_gil,
     ts_restore_gil,
     ts_rows_job,
-    ts_set,
+    ts_set_int64,
     ts_slot_visible,
 )
 from treespec.core._tree cimport DEPTHS, PARENTS, Tree, as_tree, extent_of, tree_fields
@@ -223,7 +223,7 @@ cdef inline void write_positions(Tree tree, ts_rows_job job) noexcept nogil:
     for request in range(tree.requests):
         position, depths = ts_integer(&job.position, request), &tree.planes[DEPTHS, request, 0]
         for row in range(tree.width):
-            ts_set(&job.out, request, row, 0, ts_add(position, depths[row]))
+            ts_set_int64(&job.out, request, row, 0, ts_add(position, depths[row]))
 
 
 cdef inline void write_bits(Tree tree, ts_rows_job job, int64_t words) noexcept nogil:
@@ -234,7 +234,7 @@ cdef inline void write_bits(Tree tree, ts_rows_job job, int64_t words) noexcept 
             for word in range(words):
                 bits = ts_get(&job.out, request, parent, word) if ts_below(parent, row) else 0
                 bits |= <int64_t>(word == row >> 5) << (row & 31)
-                ts_put(&job.out, request, row, word, bits)
+                ts_set(&job.out, request, row, word, bits)
 
 
 cdef inline void put(Line line, int64_t column, uint64_t value) noexcept nogil:

@@ -11,8 +11,10 @@ from treespec.core._checks cimport (
     Extent,
     check_apart,
     check_extent,
+    integer_per_request,
     result_array,
     span_of,
+    span_of_value,
     whole_number,
 )
 from treespec.core._jobs cimport (
@@ -22,10 +24,11 @@ from treespec.core._jobs cimport (
     ts_add_cost,
     ts_below,
     ts_cost,
+    ts_integer,
     ts_prune_job,
     ts_release_gil,
     ts_restore_gil,
-    ts_set,
+    ts_set_int64,
     ts_tree,
 )
 from treespec.core._logprobs cimport check_logprobs
@@ -51,11 +54,12 @@ cdef enum:
     BUCKET_BITS = 7
 
 
-def prune(tree, logprobs, *, nodes, out=None):
+def prune(tree, logprobs, *, nodes, budget=None, out=None):
     """Keeps the root and the `nodes` rows with the likeliest paths, in their order (EAGLE-2).
 
     `logprobs`, ``[..., N]``, is each token's own log-probability; the root's is ignored. NaN counts
     as least likely, and ties go to the lower row, so a kept row's parent is always kept.
+    `budget` gives each request its own number of nodes, up to `nodes`; the other rows are padding.
 
     >>> tree = Tree([5, 10, 20, 11, 21], [0, 0, 1, 0, 1])
     >>> prune(tree, [0, -0.1, -3.0, -2.4, -0.2], nodes=2).rows.tolist()
@@ -65,11 +69,14 @@ def prune(tree, logprobs, *, nodes, out=None):
     cdef View scores, written
     cdef ts_prune_job job
     cdef int64_t request
-    job.nodes = whole_number(nodes, "nodes", 0, TREESPEC_ROW_LIMIT - 1)
+    cdef int64_t most = whole_number(nodes, "nodes", 0, TREESPEC_ROW_LIMIT - 1)
+    budget_owner = integer_per_request(
+        nodes if budget is None else budget, "budget", source.device, source.batch, most,
+        &job.budget)
     owner = view_floats(logprobs, "logprobs", &scores)
     check_extent(&scores, "logprobs", extent_of(source))
     out_tree, out_rows = split_out(out, "Pruned")
-    cdef Extent extent = Extent(source.device, source.batch, 1 + job.nodes, ABSENT)
+    cdef Extent extent = Extent(source.device, source.batch, 1 + most, ABSENT)
     cdef Tree kept = result_tree(out_tree, "out.tree", source.place, extent)
     rows = result_array(out_rows, "out.rows", source.place, extent, TS_INT64, &written)
     check_apart(kept.span, source.span, "tree")
@@ -77,13 +84,15 @@ def prune(tree, logprobs, *, nodes, out=None):
     check_apart(span_of(&written), source.span, "tree")
     check_apart(span_of(&written), span_of(&scores), "logprobs")
     check_apart(span_of(&written), kept.span, "its own tree")
+    check_apart(kept.span, span_of_value(&job.budget, source.requests), "budget")
+    check_apart(span_of(&written), span_of_value(&job.budget, source.requests), "budget")
     job.logprobs, job.rows = indexed(&scores, source.batch), indexed(&written, source.batch)
 
     if source.device != HOST:
         job.tree, job.out = tree_fields(source), tree_fields(kept)
         job.scratch = scratch_of(kept, source.requests * source.width)
         source.place.launch("candidates.prune", source.requests, 32, job_bytes(&job, sizeof(job)),
-                            (owner, kept.storage, rows))
+                            (owner, budget_owner, kept.storage, rows))
     else:
         for request in range(source.requests):
             check_logprobs(&job.logprobs, source.batch, request, ABSENT,
@@ -126,6 +135,7 @@ cdef inline void keep_likeliest(
 ) noexcept nogil:
     cdef const int64_t* parents = &source.planes[PARENTS, request, 0]
     cdef int64_t width = source.width
+    cdef int64_t keep = 1 + max(0, min(ts_integer(&job.budget, request), kept.width - 1))
     cdef int64_t* costs = job.scratch  # a row's cost and then, once it is kept, its new row
     cdef int64_t* rows = costs + width
     cdef int64_t i, row, parent, cost, low = 0, high = 0, size = 0, count = 1
@@ -143,11 +153,11 @@ cdef inline void keep_likeliest(
         cost = ts_add_cost(costs[parent], costs[count])
         costs[count], rows[count], high = cost, count, max(high, cost)
         count += 1
-    while count > kept.width and low < high:
-        count = narrow(costs, rows, count, kept.width, &low, &high)
+    while count > keep and low < high:
+        count = narrow(costs, rows, count, keep, &low, &high)
 
     # Any rows too many tie at the highest cost, and the last of those go.
-    cdef int64_t ties = kept.width
+    cdef int64_t ties = keep
     for i in range(count):
         ties -= costs[rows[i]] < high
     cdef ts_tree old = tree_fields(source), new = tree_fields(kept)
@@ -161,8 +171,8 @@ cdef inline void keep_likeliest(
         new.tokens[place + size] = old.tokens[first + row]
         new.parents[place + size] = costs[max(0, min(parents[row], row))]
         new.depths[place + size] = old.depths[first + row]
-        ts_set(&job.rows, request, size, 0, row)
+        ts_set_int64(&job.rows, request, size, 0, row)
         size += 1
     for row in range(size, new.width):
-        ts_set(&job.rows, request, row, 0, -1)
+        ts_set_int64(&job.rows, request, row, 0, -1)
     pad_tree(kept, request, size)

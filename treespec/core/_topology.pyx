@@ -150,10 +150,15 @@ def from_rows(parents, ranks):
     return new_topology(parents, ranks)
 
 
-def in_choice_order(topology):
-    """The same paths in the row order of `Topology.from_choices`."""
+def checked_topology(topology):
     if not isinstance(topology, Topology) or topology.width == 0:
         raise TypeError(f"topology must be a Topology, got {type(topology).__name__}")
+    return topology
+
+
+def in_choice_order(topology):
+    """The same paths in the row order of `Topology.from_choices`."""
+    checked_topology(topology)
     parents, ranks = sort_rows(topology.parents.tolist(), topology.ranks.tolist())
     return new_topology(parents, ranks)
 

@@ -90,7 +90,8 @@ TS_KERNEL(prune, ts_prune_job, 32) {
         limit = ts_max(limit, cost);
         __syncwarp();
     }
-    const int64_t keep = ts_min(real, kept.width);
+    const int64_t keep = 1 + ts_max(0, ts_min(ts_integer(&job.budget, request),
+                                              ts_min(real, kept.width) - 1));
     limit = warp_reduce(limit, Max());
     for (int64_t low = 0; low < limit;) {
         const int64_t middle = low + (limit - low) / 2;
@@ -110,11 +111,11 @@ TS_KERNEL(prune, ts_prune_job, 32) {
         if (stays) {
             const int64_t parent = costs[ts_max(0, source.parent_of(row))];
             kept.set(place, source.tokens[row], parent, source.depths[row]);
-            ts_set(&job.rows, request, place, 0, row);
+            ts_set_int64(&job.rows, request, place, 0, row);
         }
         size += __popc(staying), ties -= __popc(tied);
     }
     for (int64_t row = size + lane(); row < kept.width; row += 32)
-        ts_set(&job.rows, request, row, 0, -1);
+        ts_set_int64(&job.rows, request, row, 0, -1);
     kept.pad(size);
 }

@@ -13,11 +13,11 @@ TS_KERNEL(link_rows, ts_links_job, 32) {
         const unsigned later = siblings & ~lanes_before() << 1;
         __syncwarp();
         if (parent >= 0)
-            ts_put(&job.next_sibling, request, row, 0,
+            ts_set(&job.next_sibling, request, row, 0,
                    later ? first + __ffs(later) - 1 : ts_get(&job.first_child, request, parent, 0));
         __syncwarp();
         if (parent >= 0 && !(siblings & lanes_before()))
-            ts_put(&job.first_child, request, parent, 0, row);
+            ts_set(&job.first_child, request, parent, 0, row);
     }
 }
 
@@ -78,7 +78,7 @@ TS_KERNEL(pack_flat_mask, ts_flat_mask_job, 256) {
 // A warp a request.
 TS_KERNEL(sglang_accept, ts_sglang_accept_job, 32) {
     for (int64_t row = lane(); job.fresh && row < job.accepted.width; row += 32)
-        ts_put(&job.predicts, blockIdx.x, row, 0, -1);
+        ts_set(&job.predicts, blockIdx.x, row, 0, -1);
     __syncwarp();
     // One lane takes the path, as unchecked rows may repeat.
     const int64_t count = ts_max(1, ts_min(job.accepted.counts[blockIdx.x], job.columns));

@@ -5,7 +5,7 @@
 TS_KERNEL(position_ids, ts_rows_job, 256) {
     int64_t at = grid_thread(), request = at / job.tree.width;
     if (request < job.tree.requests)
-        ts_set(&job.out, request, at % job.tree.width, 0,
+        ts_set_int64(&job.out, request, at % job.tree.width, 0,
                ts_add(ts_integer(&job.position, request), job.tree.depths[at]));
 }
 
@@ -20,7 +20,7 @@ TS_KERNEL(bit_mask, ts_rows_job, 256) {
         uint32_t bits = 0;
         for (; seen >= first * 32; seen = tree.parent_of(seen))
             bits |= (uint32_t)(seen / 32 == word) << seen % 32;
-        if (word < words) ts_put(&job.out, request, row, word, bits);
+        if (word < words) ts_set(&job.out, request, row, word, bits);
     }
 }
 

@@ -29,3 +29,16 @@ TS_KERNEL(assign_accepted, ts_accepted_job, 32) {
     }
     if (lane() == 0) job.out.counts[request] = count;
 }
+
+TS_KERNEL(truncate_accepted, ts_truncate_job, 32) {
+    const int64_t request = blockIdx.x, *tokens = job.source.tokens + request * job.source.width;
+    int64_t count = ts_limited_count(&job, request);
+    for (int64_t i = lane(); i - lane() < count; i += 32) {
+        const bool ends = i < count && ts_is_end_token(&job, tokens[i]);
+        const unsigned found = __ballot_sync(ALL_LANES, ends);
+        if (found) count = i - lane() + __ffs(found);
+    }
+    __syncwarp();  // `out` may be the source.
+    for (int64_t i = lane(); i < job.out.width; i += 32) ts_truncate_entry(&job, request, i, count);
+    if (lane() == 0) job.out.counts[request] = count;
+}

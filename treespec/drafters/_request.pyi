@@ -5,6 +5,8 @@ from treespec.core._tree import Tree
 from treespec.drafters._predictor import Predictor
 from treespec.drafters._protocol import Draft
 
+TOP_LOGITS: int
+
 @final
 class Request:
     def __new__(
@@ -12,3 +14,6 @@ class Request:
     ) -> Request: ...
     def propose(self, nodes: int) -> Draft: ...
     def update(self, tree: Tree, accepted: Accepted, logits: Any = None) -> None: ...
+    def _update_from_top(
+        self, tree: Tree, accepted: Accepted, top_logits: Any, top_tokens: Any
+    ) -> None: ...

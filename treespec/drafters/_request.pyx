@@ -18,7 +18,14 @@ from treespec.core._arrays cimport (
     view_integers,
 )
 from treespec.core._block cimport check_fits
-from treespec.core._checks cimport ABSENT, Extent, check_device, check_range, whole_number
+from treespec.core._checks cimport (
+    ABSENT,
+    Extent,
+    check_device,
+    check_extent,
+    check_range,
+    whole_number,
+)
 from treespec.core._heap cimport Heap, entry, item_in, pop, push
 from treespec.core._jobs cimport TS_MAX_TOKEN, ts_array, ts_below, ts_get, ts_line, ts_line_at
 from treespec.core._tree cimport PARENTS, TOKENS, Tree, as_tree
@@ -30,6 +37,7 @@ from treespec.drafters._table cimport FOLLOWERS
 
 from treespec.drafters._protocol import Draft
 
+TOP_LOGITS = FOLLOWERS
 # A path less likely than this is not worth a row.
 cdef double MAX_COST = -log(0.005)
 
@@ -123,6 +131,13 @@ cdef class Request:
         return size
 
     def update(self, tree, accepted, logits=None):
+        self.learn(tree, accepted, logits, None)
+
+    def _update_from_top(self, tree, accepted, top_logits, top_tokens):
+        """Takes each row's `TOP_LOGITS` greatest logits and their tokens, both on the host."""
+        self.learn(tree, accepted, top_logits, top_tokens)
+
+    cdef int learn(self, tree, accepted, logits, top_tokens) except -1:
         cdef Tree verified = as_tree(tree, "tree")
         cdef Accepted path = as_accepted(accepted, "accepted")
         cdef Extent extent = Extent(HOST, UNBATCHED, verified.width, ABSENT)
@@ -134,13 +149,18 @@ cdef class Request:
         _owners = None if logits is None else view_logits(logits, extent.rows, &values)
         recycles = logits is not None and self.predictor.recycling
         tokens.data, tokens.ndim = NULL, 0
-        if recycles and values.device != HOST:
+        if top_tokens is not None:
+            _owners = _owners, view_integers(top_tokens, "top_tokens", &tokens)
+            extent.columns = values.shape[1]
+            check_extent(&tokens, "top_tokens", extent)
+        elif recycles and values.device != HOST:
             _owners = view_shortlist(logits, &values, &tokens)
         # Learning comes first, or recycling would already have told it the answer.
         for i in range(min(path.totals[0], path.width)):
             self.append(path.planes[EMITTED, 0, i], True)
         if recycles:
             self.recycle_rows(root, verified, path, &values, &tokens)
+        return 0
 
     cdef int recycle_rows(
         self, Context root, Tree tree, Accepted path, const View* values, const View* tokens

@@ -25,7 +25,7 @@ from treespec.core._jobs cimport (
     ts_below,
     ts_ceil_div,
     ts_get,
-    ts_put,
+    ts_set,
     ts_release_gil,
     ts_restore_gil,
     ts_value,
@@ -40,6 +40,9 @@ from treespec.formats._jobs cimport (
     ts_links_job,
     ts_pack_byte,
 )
+
+
+cdef dict names_by_kind = {}
 
 
 @cython.final
@@ -64,7 +67,7 @@ cdef class Export:
         cdef View v
         cdef int other
         given = None if self.out is None else self.out[self.taken]
-        name = "out" if self.out is None else "out." + self.kind._fields[self.taken]
+        name = "out" if self.out is None else out_names(self.kind)[self.taken]
         if given is None and self.out is not None:
             raise TypeError(f"{name} must be an array, got None")
         self.operands.insert(
@@ -140,6 +143,13 @@ cdef Export start_export(Block source, kind, out):
     return export
 
 
+cdef list out_names(kind):
+    """What errors call the arrays of `out`."""
+    if kind not in names_by_kind:
+        names_by_kind[kind] = [f"out.{field}" for field in kind._fields]
+    return names_by_kind[kind]
+
+
 cdef bint is_contiguous(const View* v) noexcept:
     cdef int64_t step = v.itemsize
     cdef bint contiguous = True
@@ -164,9 +174,9 @@ cdef int write_links(Tree tree, ts_links_job* job, list operands) except -1:
         for row in reversed(range(tree.width)):
             parent = tree.planes[PARENTS, request, row]
             if ts_below(parent, row):
-                ts_put(&job.next_sibling, request, row, 0,
+                ts_set(&job.next_sibling, request, row, 0,
                        ts_get(&job.first_child, request, parent, 0))
-                ts_put(&job.first_child, request, parent, 0, row)
+                ts_set(&job.first_child, request, parent, 0, row)
     ts_restore_gil(state)
     return 0
 

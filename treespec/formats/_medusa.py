@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treespec.core._arrays import copy_like
+from treespec.core._block import copy_like
 from treespec.core._checks import checked_integer
 from treespec.core._masks import attention_mask
 from treespec.core._topology import Topology, in_choice_order

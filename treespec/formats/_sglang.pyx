@@ -24,7 +24,7 @@ from treespec.core._jobs cimport (
     TS_UINT32,
     job_bytes,
     ts_array,
-    ts_put,
+    ts_set,
 )
 from treespec.core._masks cimport write_bit_mask
 from treespec.core._tree cimport Tree, as_tree
@@ -110,7 +110,7 @@ def to_sglang_accept(accepted, *, steps=None, out=None):
     check_fit(checked, job.columns)
     for request in range(checked.requests):
         for i in range(checked.width if job.fresh else 0):
-            ts_put(&job.predicts, request, i, 0, -1)
+            ts_set(&job.predicts, request, i, 0, -1)
         for i in range(job.columns):
             ts_sglang_accept_step(&job, request, i)
     return export.result()

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from treespec.core._best_first import best_first
 from treespec.core._checks import checked_integer
 from treespec.core._choices import MAX_PATHS
-from treespec.core._topology import Topology, from_rows, in_choice_order
+from treespec.core._topology import Topology, checked_topology, from_rows, in_choice_order
 from treespec.planning._rates import Rates
 
 Table = NDArray[np.float64]
@@ -24,7 +24,7 @@ def expected_tokens(topology: Topology, rates: Any) -> float:
     >>> expected_tokens(Topology.from_choices([[0], [1], [0, 0]]), [0.5, 0.25])
     2.0
     """
-    topology = in_choice_order(topology)
+    topology = checked_topology(topology)
     return float(chances(topology, Rates(rates).table(topology.width)).sum())
 
 

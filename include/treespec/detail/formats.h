@@ -15,12 +15,12 @@ typedef struct {
 /* Everything about a row but its links to other rows. */
 TS_INLINE void ts_describe_row(const ts_links_job *job, int64_t request, int64_t row) {
     int64_t at = request * job->tree.width + row;
-    ts_put(&job->index, request, row, 0, request * job->index_step + row);
-    ts_put(&job->first_child, request, row, 0, -1);
-    ts_put(&job->next_sibling, request, row, 0, -1);
-    ts_put(&job->positions, request, row, 0,
+    ts_set(&job->index, request, row, 0, request * job->index_step + row);
+    ts_set(&job->first_child, request, row, 0, -1);
+    ts_set(&job->next_sibling, request, row, 0, -1);
+    ts_set(&job->positions, request, row, 0,
            ts_add(ts_integer(&job->position, request), job->tree.depths[at]));
-    if (job->tokens.data) ts_put(&job->tokens, request, row, 0, job->tree.tokens[at]);
+    if (job->tokens.data) ts_set(&job->tokens, request, row, 0, job->tree.tokens[at]);
 }
 
 /* The requests' masks end to end, each [N, past + N]. */
@@ -64,9 +64,9 @@ TS_INLINE void ts_sglang_accept_step(const ts_sglang_accept_job *job, int64_t re
     const int64_t count = ts_max(1, ts_min(job->accepted.counts[request], job->columns));
     const int64_t row = i < ts_min(count, width) ? job->accepted.rows[request * width + i] : -1;
     const bool kept = ts_below(row, width);
-    ts_put(&job->index, request, i, 0, kept ? request * width + row : -1);
-    if (kept) ts_put(&job->predicts, request, row, 0, job->accepted.tokens[request * width + i]);
-    if (i == 0) ts_put(&job->counts, request, 0, 0, count - 1);
+    ts_set(&job->index, request, i, 0, kept ? request * width + row : -1);
+    if (kept) ts_set(&job->predicts, request, row, 0, job->accepted.tokens[request * width + i]);
+    if (i == 0) ts_set(&job->counts, request, 0, 0, count - 1);
 }
 
 /* An engine's draft as tokens and parents, [requests, width] each, for Tree.assign to check. */

@@ -16,6 +16,35 @@ typedef struct {
     ts_value counts;
 } ts_accepted_job;
 
+/* End tokens on the host travel inside the job, so that nothing is uploaded. */
+#define TS_LISTED_END_TOKENS 64
+
+typedef struct {
+    ts_accepted source, out;
+    ts_value limit;
+    ts_array end_tokens; /* left out if they are listed */
+    int64_t end_count, listed[TS_LISTED_END_TOKENS];
+} ts_truncate_job;
+
+TS_INLINE bool ts_is_end_token(const ts_truncate_job *job, int64_t token) {
+    for (int64_t i = 0; i < job->end_count; i++)
+        if (token == (job->end_tokens.data ? ts_get(&job->end_tokens, 0, i, 0) : job->listed[i]))
+            return true;
+    return false;
+}
+
+TS_INLINE int64_t ts_limited_count(const ts_truncate_job *job, int64_t request) {
+    int64_t count = ts_min(job->source.counts[request], job->source.width);
+    return ts_max(0, ts_min(count, ts_integer(&job->limit, request)));
+}
+
+TS_INLINE void ts_truncate_entry(const ts_truncate_job *job, int64_t request, int64_t i,
+                                 int64_t count) {
+    int64_t at = request * job->out.width + i;
+    job->out.rows[at] = i < count ? job->source.rows[at] : -1;
+    job->out.tokens[at] = i < count ? job->source.tokens[at] : -1;
+}
+
 typedef struct {
     ts_array beams, lengths;
     ts_array out; /* the prefix tree, or beam_rows */
@@ -108,7 +137,7 @@ typedef struct {
 typedef struct {
     ts_tree tree, out;
     ts_array logprobs, rows;
-    int64_t nodes;
+    ts_value budget;
     int64_t *scratch;
 } ts_prune_job;
 

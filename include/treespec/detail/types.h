@@ -140,12 +140,13 @@ TS_INLINE int64_t ts_get(const ts_array *array, int64_t request, int64_t i, int6
     return ts_load_int(ts_address(array, request, i, j), array->dtype);
 }
 
-TS_INLINE void ts_put(const ts_array *array, int64_t request, int64_t i, int64_t j, int64_t value) {
+TS_INLINE void ts_set(const ts_array *array, int64_t request, int64_t i, int64_t j, int64_t value) {
     ts_store_int(ts_address(array, request, i, j), array->dtype, value);
 }
 
-/* ts_put for int64 results. */
-TS_INLINE void ts_set(const ts_array *array, int64_t request, int64_t i, int64_t j, int64_t value) {
+/* Skips the test of the dtype. */
+TS_INLINE void ts_set_int64(const ts_array *array, int64_t request, int64_t i, int64_t j,
+                            int64_t value) {
     TS_AT(int64_t, ts_address(array, request, i, j)) = value;
 }
 

@@ -66,8 +66,14 @@ def valid_calls(seed=0):
                 "out": None,
             },
         ),
-        "prune": (ts.prune, {"tree": tree, "logprobs": -logits[..., 0], "nodes": 4, "budget": pair, "out": None}),
-        "truncate": (ts.truncate, {"accepted": accepted, "end_tokens": pair + 1, "limit": pair, "out": None}),
+        "prune": (
+            ts.prune,
+            {"tree": tree, "logprobs": -logits[..., 0], "nodes": 4, "budget": pair, "out": None},
+        ),
+        "truncate": (
+            ts.truncate,
+            {"accepted": accepted, "end_tokens": pair + 1, "limit": pair, "out": None},
+        ),
         "position_ids": (ts.position_ids, {"tree": tree, "position": pair, "out": None}),
         "attention_mask": (ts.attention_mask, {"tree": tree, **masking, "out": None}),
         "bit_mask": (ts.bit_mask, {"tree": tree, "out": None}),

@@ -7,95 +7,11 @@ from scipy.stats import chi2_contingency
 
 import treespec.hf
 from tests.hf import tiny
+from tests.hf.comparing import INPUTS, OPTIONS, compare, hedging
 from tests.hf.tiny import BATCH, PROMPT, Oracle, Recorder
 from treespec import Topology, TreeShape, drafters
-from treespec.hf import Stats, _cache, generate
-from treespec.hf._target import host_tree
-
-INPUTS = {"single": {"input_ids": PROMPT}, "batch": BATCH}
-
-
-class Counting(hf.LogitsProcessor):
-    """Has state and looks across the batch, so only plain decoding's very calls will do."""
-
-    def __init__(self):
-        self.calls = 0
-
-    def __call__(self, input_ids, scores):
-        self.calls += 1
-        scores[:, (self.calls + int(input_ids[:, -1].sum())) % tiny.VOCABULARY] += 2
-        return scores
-
-
-class StopOnSum(hf.StoppingCriteria):
-    def __call__(self, input_ids, scores, **_):
-        return input_ids[:, -3:].sum(1) % 11 == 0
-
-
-OPTIONS = {
-    "greedy": dict,
-    "end tokens": lambda: {"eos_token_id": [13, 17], "min_new_tokens": 3},
-    "penalties": lambda: {"repetition_penalty": 1.4, "no_repeat_ngram_size": 2, "eos_token_id": 17},
-    "word rules": lambda: {
-        "bad_words_ids": [[4], [5, 9]],
-        "forced_eos_token_id": 2,
-        "suppress_tokens": [7],
-    },
-    "own processor": lambda: {"logits_processor": [Counting()], "eos_token_id": 17},
-    "own criterion": lambda: {"stopping_criteria": [StopOnSum()], "eos_token_id": 17},
-    "own criterion, no end token": lambda: {"stopping_criteria": [StopOnSum()]},
-    "allowed tokens": lambda: {"prefix_allowed_tokens_fn": lambda row, text: range(row + 1, 20, 2)},
-    "stop strings": lambda: {
-        "stop_strings": ["n", "fi"],
-        "tokenizer": tiny.tokenizer(),
-        "eos_token_id": 17,
-    },
-    "scores": lambda: {
-        "output_scores": True,
-        "output_logits": True,
-        "eos_token_id": 17,
-        "repetition_penalty": 1.2,
-    },
-    "chunked prefill": lambda: {"prefill_chunk_size": 4},
-}
-
-
-def assert_same_output(found, expected):
-    assert torch.equal(found.sequences, expected.sequences)
-    assert found.keys() == expected.keys()
-    for name in ("scores", "logits"):
-        torch.testing.assert_close(found.get(name), expected.get(name), atol=1e-3, rtol=0)
-    for own, plain in zip(found.cache.layers, expected.cache.layers, strict=True):
-        assert (type(own), own.get_seq_length()) == (type(plain), plain.get_seq_length())
-        torch.testing.assert_close(
-            (own.keys, own.values), (plain.keys, plain.values), atol=1e-3, rtol=0
-        )
-
-
-def compare(model, inputs, options=dict, new_tokens=30, make=None, **own):
-    """Decodes plainly and through trees, and returns the statistics and the drafter."""
-    outputs, streams, stats, drafter = [], [], Stats(), None
-    for decode in (type(model).generate, generate):
-        torch.manual_seed(1)
-        streams.append(Recorder())
-        given = {
-            "max_new_tokens": new_tokens,
-            "return_dict_in_generate": True,
-            **inputs,
-            **options(),
-        }
-        if outputs:
-            texts = outputs[0].sequences[:, inputs["input_ids"].shape[1] :]
-            drafter = make(texts) if make else None
-            given |= {"drafter": drafter, "stats": stats, **own}
-        outputs.append(decode(model, streamer=streams[-1], **given))
-    assert_same_output(outputs[1], outputs[0])
-    assert streams[0].calls == streams[1].calls
-    return stats, drafter
-
-
-def hedging(texts):
-    return Oracle(texts, spine=False, hedge=True, depths=(4, 1, 7))
+from treespec.decode import _cache
+from treespec.hf import Stats, generate
 
 
 @pytest.mark.parametrize("options", OPTIONS)
@@ -245,10 +161,11 @@ def test_a_device_without_kernels_compacts_through_torch(monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("options", ["greedy", "penalties"])
-def test_a_model_on_cuda(options):
-    model, inputs = tiny.build("gemma3_text").cuda(), {k: v.cuda() for k, v in BATCH.items()}
-    compare(model, inputs, OPTIONS[options], make=hedging, nodes=15)
-    compare(model, inputs, OPTIONS[options])
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_a_model_on_cuda_without_graphs(family, options):
+    model = tiny.build(family).cuda()
+    compare(model, BATCH, OPTIONS[options], make=hedging, nodes=15, cuda_graph=False)
+    compare(model, BATCH, OPTIONS[options], cuda_graph=False)
 
 
 @pytest.mark.parametrize(
@@ -331,8 +248,10 @@ def test_a_draft_model_that_counts_slots_stops_in_time():
 
 def test_the_loop_ignores_torchs_default_device():
     model = tiny.model("llama")
+    expected = model.generate(PROMPT, max_new_tokens=20)
     with torch.device("meta"):
-        assert host_tree([[5, 6]], [[0, 0]]).tokens.tolist() == [[5, 6]]
+        found = generate(model, PROMPT, max_new_tokens=20, nodes=5)
+    assert torch.equal(found, expected)
     assert _cache.has_kernels(model.device)
     assert not _cache.has_kernels(torch.device("meta"))
 

@@ -6,6 +6,7 @@ from tests.hf import tiny
 from tests.hf.tiny import PROMPT, Recorder
 from treespec import TreeShape, drafters
 from treespec.hf import _probe, generate
+from treespec.hf._attention import OwnAttention, TreeAttention
 
 
 def assert_refused(model, cause, error=ValueError, works=False, **options):
@@ -23,7 +24,11 @@ def assert_refused(model, cause, error=ValueError, works=False, **options):
     [
         ({"num_beams": 2, "streamer": None}, "beam search"),
         ({"penalty_alpha": 0.5, "top_k": 4}, "contrastive search"),
-        ({"cache_implementation": "static"}, "StaticCache"),
+        ({"cache_implementation": "offloaded_static"}, "offloaded"),
+        ({"cache": hf.StaticCache(tiny.model("llama").config, 27)}, "27 slots.* need 28"),
+        ({"seed": -1}, "seed must be in 0"),
+        ({"seed": 2**64}, "seed must be in 0"),
+        ({"seed": [1, 2]}, "one for each of 1, got 2"),
         ({"cache_implementation": "paged"}, "paged"),
         ({"output_attentions": True, "return_dict_in_generate": True}, "output_attentions"),
         ({"output_hidden_states": True, "return_dict_in_generate": True}, "output_hidden_states"),
@@ -43,6 +48,9 @@ def test_options_that_cannot_be_exact(options, cause):
 def test_options_of_the_wrong_type():
     assert_refused(tiny.model("llama"), "drafter must be", TypeError, drafter=drafters.Merged)
     assert_refused(tiny.model("llama"), "shape must be", TypeError, shape=[1, 2])
+    assert_refused(tiny.model("llama"), "cuda_graph must be", TypeError, cuda_graph="yes")
+    for seed in (1.5, True, "7", [None]):
+        assert_refused(tiny.model("llama"), "seed must be an integer", TypeError, seed=seed)
 
 
 @pytest.mark.parametrize(
@@ -119,7 +127,8 @@ def test_an_unknown_model_is_checked_once(family, monkeypatch):
     assert torch.equal(generate(model, PROMPT, max_new_tokens=30), expected)
 
 
+@pytest.mark.parametrize("attention", [OwnAttention, TreeAttention])
 @pytest.mark.parametrize("family", sorted(_probe.KNOWN))
-def test_every_known_model_would_pass_the_check(family):
+def test_every_known_model_would_pass_the_check(family, attention):
     with torch.no_grad():
-        assert _probe._tree_against_chain(tiny.model(family))[0] < 1e-5
+        assert _probe._tree_against_chain(tiny.model(family), attention)[0] < 1e-5

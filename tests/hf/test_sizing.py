@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from treespec.drafters import Draft
-from treespec.hf._proposal import Proposal
-from treespec.hf._sizing import AdaptiveSize
+from treespec import Tree
+from treespec.decode._sizing import AdaptiveSize, Batching, Offer
 from treespec.planning._calibration import Calibration
+from treespec.planning._timing import CostCurve
 
 COSTS = {
     "free rows": lambda rows: 1.0,
@@ -15,35 +15,36 @@ COSTS = {
 }
 
 
-class Model:
-    pass
+PACKED = Batching(packs=True, lockstep=False, captured=False)
 
 
-def simulate(cost, truth, stated=None, draft_time=0.0, steps=400):
+def simulate(cost, truth, stated, draft_time=0.0, steps=400):
     """Decodes with a chain whose tokens are each right with the chance `truth`.
 
     Returns the speed-up and the widths.
     """
-    rng, size, calibration = np.random.default_rng(0), AdaptiveSize(Model()), Calibration()
+    rng, sizing, calibration = np.random.default_rng(0), AdaptiveSize(CostCurve()), Calibration()
+    chain, remaining = Tree([[1] * 64], [[0, *range(63)]]), np.array([1000])
+    logprobs = np.full((1, 64), np.log(stated), np.float32)
     tokens, time, widths = 0, 0.0, []
     for step in range(steps):
-        proposal, nodes = Proposal(0), size.budget()
-        chain = Draft([1] * 64, [0, *range(63)], stated and [np.log(stated)] * 64)
-        proposal.read(chain, 2, nodes, calibration)
-        widths.append(size.width([proposal], lockstep=True))
+        nodes = sizing.budget()
+        _, chances = calibration.rate(chain, logprobs, np.array([nodes]), 2, ())
+        size = sizing.choose(Offer(chances, chain.depths, remaining, room=64), PACKED)
+        widths.append(size.rows)
         right = rng.geometric(1 - truth) - 1
         emitted = ([1] * right + [0])[: widths[-1]]
-        proposal.judge(emitted, calibration)
+        calibration.record(chain, logprobs, [emitted if nodes else []])
         load = (1 + step / steps) * rng.lognormal(0, 0.08) * (5 if rng.random() < 0.01 else 1)
         spent = cost(widths[-1]), draft_time * bool(nodes)
-        size.record(1, widths[-1], len(emitted), *np.multiply(spent, load))
+        sizing.record(size, len(emitted), *np.multiply(spent, load))
         tokens, time = tokens + len(emitted), time + sum(spent)
     return tokens / time, widths
 
 
 @pytest.mark.parametrize("cost", COSTS)
 @pytest.mark.parametrize("truth", [0.05, 0.3, 0.7, 0.95])
-@pytest.mark.parametrize("stated", ["the truth", 0.5, None])
+@pytest.mark.parametrize("stated", ["the truth", 0.5])
 def test_the_width_comes_close_to_the_best_fixed_one(cost, truth, stated):
     def speedup(width):
         return (1 - truth**width) / (1 - truth) / COSTS[cost](width)
@@ -60,3 +61,35 @@ def test_unpredictable_text_falls_to_one_row():
 def test_a_slow_drafter_rests_unless_it_pays():
     assert simulate(COSTS["a slope"], 0.2, 0.2, draft_time=1.0)[0] > 0.95
     assert simulate(COSTS["a slope"], 0.9, 0.9, draft_time=1.0)[0] > 2
+
+
+def shares(chances, remaining, row_cost, batching=PACKED):
+    """The size of a step for requests with chains whose tokens are right with those chances."""
+    curve, depths = CostCurve(), np.tile(np.arange(64), (len(chances), 1))
+    for rows in [1, 2, 4, 8, 16, 32, 64, 128, 256] * 5:
+        curve.record(rows, 1 + row_cost * rows)
+    offer = Offer(np.array(chances)[:, None] ** depths, depths, np.array(remaining), room=64)
+    return AdaptiveSize(curve).choose(offer, batching)
+
+
+def test_rows_go_to_the_requests_that_gain_from_them():
+    size = shares([0.95, 0.6, 0.02, 0.95], [100, 100, 100, 0], 0.02)
+    sure, middling, hopeless, finished = size.budget
+    assert sure > 3 * middling > 0
+    assert (hopeless, finished) == (0, 0)
+    assert size.rows == 3 + sure + middling
+
+
+def test_the_request_that_is_furthest_behind_gets_more_rows():
+    behind, ahead = shares([0.8, 0.8], [100, 50], 0.05).budget
+    assert behind > 2 * ahead
+
+
+def test_graphs_need_few_sizes():
+    rng, batching = np.random.default_rng(0), Batching(True, False, captured=True)
+    sizes = [
+        shares(rng.random(4) ** 0.3, rng.integers(1, 100, 4), slope, batching)
+        for slope in np.geomspace(0.001, 1, 40)
+    ]
+    assert 2 < len({size[:2] for size in sizes}) <= 6
+    assert all(4 + size.budget.sum() <= size.rows for size in sizes)

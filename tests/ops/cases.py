@@ -87,7 +87,7 @@ class Case:
         if self.padding is not None:
             first += 4
             self.padding[:, :4] = False
-            key_mask = additive(~self.padding & (4 <= slots) & (slots < self.past[:, None]), dtype)
+            key_mask = additive(~self.padding & (slots >= 4) & (slots < self.past[:, None]), dtype)
         tree_mask, depths = mask_and_depths(self.parents, dtype, self.window)
         for sizes in ([width, width, 1 + width // 2], [1 + width // 3, 1, 0]):
             starts = self.past.new_tensor([0, *sizes]).cumsum(0)

@@ -290,8 +290,9 @@ cdef inline void write_owners(ts_beams_job job, int64_t request, const Fork* for
     for beam in range(job.beam_count):
         fork = forks[beam]
         for depth in range(job.beam_length):
-            ts_set_int64(&job.out, request, beam, depth,
-                   ts_get(&job.out, request, fork.source, depth) if depth < fork.depth else beam)
+            ts_set_int64(
+                &job.out, request, beam, depth,
+                ts_get(&job.out, request, fork.source, depth) if depth < fork.depth else beam)
 
 
 cdef inline void write_tree(

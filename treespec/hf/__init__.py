@@ -10,8 +10,9 @@ except ModuleNotFoundError as error:
         'with `pip install ".[hf]"` in its checkout'
     ) from error
 
+from treespec.decode import BatchDrafter
 from treespec.hf._draft_model import ModelDrafter
 from treespec.hf._prepack import prepack
 from treespec.hf._stats import Stats
 
-__all__ = ["ModelDrafter", "Stats", "generate", "prepack", "tree_decoding"]
+__all__ = ["BatchDrafter", "ModelDrafter", "Stats", "generate", "prepack", "tree_decoding"]

@@ -1,35 +1,41 @@
 """The two ways in: our own `generate`, and a `custom_generate` for transformers'."""
 
 import inspect
+from collections.abc import Sequence
 from contextlib import ExitStack
+from numbers import Integral
 from typing import Any
 
 import torch
-from transformers import DynamicCache, StoppingCriteriaList, StopStringCriteria
+from transformers import StoppingCriteriaList, StopStringCriteria
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from treespec.core._checks import checked_integer
 from treespec.core._choices import MAX_PATHS
 from treespec.core._shape import TreeShape
 from treespec.core._topology import Topology
+from treespec.decode._drafts import is_batch_drafter
+from treespec.decode._protocols import BatchDrafter
+from treespec.decode._stats import Stats
+from treespec.decode._texts import Texts
 from treespec.drafters._drafters import Merged, as_topology
 from treespec.drafters._protocol import Drafter
+from treespec.hf._decoding import Options, decode
 from treespec.hf._draft_model import ModelDrafter
-from treespec.hf._groups import Rules, form_groups
-from treespec.hf._loop import Loop
-from treespec.hf._output import Output
-from treespec.hf._probe import check_logits
 from treespec.hf._ranks import Ranks
-from treespec.hf._sizing import AdaptiveSize, FixedSize
-from treespec.hf._stats import Stats, Stopwatch
-from treespec.hf._support import check_call, check_model, refuse, unwrapped
-from treespec.hf._target import Target
+from treespec.hf._rules import form_groups
+from treespec.hf._support import PLAIN_CACHES_ONLY, check_call, check_model, refuse, unwrapped
 
 
 def generate(
-    model: Any, input_ids: Any = None, *, drafter: Drafter | None = None, **options: Any
+    model: Any,
+    input_ids: Any = None,
+    generation_config: Any = None,
+    *,
+    drafter: Drafter | BatchDrafter | None = None,
+    **options: Any,
 ) -> Any:
-    """``model.generate(input_ids, **options)``, with the same output from fewer forward passes.
+    """``model.generate`` with these arguments, and the same output from fewer forward passes.
 
     It also takes the keyword arguments of `tree_decoding`. What cannot be exact is a ValueError.
     """
@@ -42,7 +48,9 @@ def generate(
             if options.get(name):
                 refuse(name, "transformers does not combine it with another decoding loop")
         if options.get("cache_implementation") == "paged":
-            refuse("a paged cache", "it moves accepted rows within a plain DynamicCache")
+            refuse("a paged cache", PLAIN_CACHES_ONLY)
+        if generation_config is not None:
+            options["generation_config"] = generation_config
         _resolve_stop_strings(model, options)
         if input_ids is not None:
             options["inputs"] = input_ids
@@ -80,9 +88,11 @@ def tree_decoding(
     stopping_criteria: Any,
     generation_config: Any,
     *,
-    drafter: Drafter | None = None,
+    drafter: Drafter | BatchDrafter | None = None,
     nodes: int | None = None,
     shape: TreeShape | Topology | None = None,
+    seed: int | Sequence[int] | None = None,
+    cuda_graph: bool | None = None,
     stats: Stats | None = None,
     process_group: Any = None,
     **model_kwargs: Any,
@@ -90,9 +100,10 @@ def tree_decoding(
     """The decode loop, for ``custom_generate=`` in `model.generate` or a pipeline.
 
     By default a new `Merged` drafts, or a `ModelDrafter` given ``assistant_model=``, and each step
-    picks its own width. `nodes` fixes the budget of a step, and `shape` the whole tree. `stats` is
-    added to. `process_group` names the ranks that run one model together, where transformers did
-    not shard it itself.
+    picks its own width. `nodes` fixes the budget of a step, and `shape` the whole tree. With
+    `seed`, one number or one a request, sampling runs on the device. `cuda_graph` is on by default
+    on CUDA. `stats` is added to. `process_group` names the ranks that run one model together, where
+    transformers did not shard it itself.
     """
     dropped = _arguments_of_generate()
     with ExitStack() as cleanup:
@@ -106,34 +117,30 @@ def tree_decoding(
             )
         if stats is not None and not isinstance(stats, Stats):
             raise TypeError(f"stats must be a treespec.hf.Stats, got {type(stats).__name__}")
-        drafter = _choose_drafter(drafter, dropped.get("assistant_model"), shape)
+        if cuda_graph is not None and not isinstance(cuda_graph, bool):
+            raise TypeError(f"cuda_graph must be True, False or None, got {cuda_graph!r}")
+        drafter = _choose_drafter(model, drafter, dropped.get("assistant_model"), shape)
         if nodes is None and shape is not None:
             nodes = as_topology(shape).width - 1
-        size = (
-            AdaptiveSize(model)
-            if nodes is None
-            else FixedSize(checked_integer(nodes, "nodes", 0, MAX_PATHS))
+        options = Options(
+            drafter=drafter,
+            nodes=None if nodes is None else checked_integer(nodes, "nodes", 0, MAX_PATHS),
+            seeds=_read_seeds(seed, len(input_ids)),
+            cuda_graph=cuda_graph,
+            stats=stats or Stats(),
+            ranks=Ranks(model, process_group),
         )
-        check_logits(model)
+        groups = form_groups(
+            input_ids, logits_processor, stopping_criteria, generation_config, seed is not None
+        )
+        texts = Texts(groups, dropped.get("streamer"))
+        decode(model, input_ids, generation_config, model_kwargs, texts, options)
 
-        watch = Stopwatch(stats or Stats())
-        logits, target = _prefill(model, input_ids, generation_config, model_kwargs)
-        cleanup.callback(target.cache.give_back)
-        watch.lap("prefill")
-        rules = Rules(generation_config, stopping_criteria)
-        groups = form_groups(input_ids, logits_processor, rules)
-        output = Output(groups, rules.pad, dropped.get("streamer"))
-        loop = Loop(target, output, rules, size, Ranks(model, process_group), watch)
-        loop.run(logits, drafter, _prompts(input_ids, model_kwargs.get("attention_mask")))
-        cache, as_dict = model_kwargs.get("cache"), generation_config.return_dict_in_generate
-        if as_dict or getattr(cache, "_is_user_defined", False):
-            target.level(output.padded())
-            watch.lap("verify")
-
-    new_tokens = input_ids.new_tensor(output.padded(), dtype=torch.long)
-    sequences = torch.cat([input_ids, new_tokens], 1)
+    sequences = torch.cat([input_ids, input_ids.new_tensor(texts.padded(), dtype=torch.long)], 1)
+    if not generation_config.return_dict_in_generate:
+        return sequences
     fields: Any = {"sequences": sequences, "scores": groups[0].scores, "logits": groups[0].logits}
-    return GenerateDecoderOnlyOutput(**fields, cache=cache) if as_dict else sequences
+    return GenerateDecoderOnlyOutput(**fields, cache=model_kwargs.get("cache"))
 
 
 def _arguments_of_generate() -> dict[str, Any]:
@@ -148,30 +155,39 @@ def _arguments_of_generate() -> dict[str, Any]:
 
 
 def _choose_drafter(
-    drafter: Drafter | None, assistant: Any, shape: TreeShape | Topology | None
-) -> Drafter:
+    model: Any, drafter: Any, assistant: Any, shape: TreeShape | Topology | None
+) -> Any:
     if drafter is None:
         return Merged(shape) if assistant is None else ModelDrafter(assistant, shape)
     if assistant is not None or shape is not None:
         raise ValueError("assistant_model and shape choose a drafter, so they cannot come with one")
-    if isinstance(drafter, type) or not callable(getattr(drafter, "start", None)):
-        raise TypeError(f"drafter must be an object with a start method, got {drafter!r}")
+    has_start = callable(getattr(drafter, "start", None))
+    if isinstance(drafter, type) or not (has_start or is_batch_drafter(drafter)):
+        raise TypeError(
+            "drafter must be an object with a start method, or with prefill, propose and commit, "
+            f"got {drafter!r}"
+        )
+    if not has_start:
+        if not isinstance(layers := getattr(drafter, "layers", None), tuple | list):
+            raise TypeError(f"a BatchDrafter's layers must be a tuple, got {type(layers).__name__}")
+        last = model.config.get_text_config(decoder=True).num_hidden_layers
+        for layer in layers:
+            checked_integer(layer, "each of a BatchDrafter's layers", -last - 1, last)
     return drafter
 
 
-def _prefill(
-    model: Any, input_ids: torch.Tensor, options: Any, inputs: dict[str, Any]
-) -> tuple[torch.Tensor, Target]:
-    inputs = {**inputs, "use_cache": True}
-    if inputs.get("cache") is None:
-        inputs["cache"] = DynamicCache(config=model.config)
-    logits = model._prefill(input_ids, options, inputs).logits[:, -1:]
-    positions = (inputs["position_ids"][:, -1] + 1).expand(len(input_ids)).tolist()
-    return logits, Target(model, inputs["cache"], positions, inputs.get("attention_mask"))
-
-
-def _prompts(input_ids: torch.Tensor, padding_mask: torch.Tensor | None) -> list[list[int]]:
-    if padding_mask is None:
-        return list(input_ids.tolist())
-    real = padding_mask[:, -input_ids.shape[1] :].to(input_ids.device) != 0
-    return [tokens[kept].tolist() for tokens, kept in zip(input_ids, real, strict=True)]
+def _read_seeds(seed: Any, batch: int) -> list[int]:
+    """Each request's 64 bits, as a signed number."""
+    given: Any = 0 if seed is None else seed.tolist() if hasattr(seed, "tolist") else seed
+    is_many = isinstance(given, Sequence) and not isinstance(given, str | bytes)
+    seeds = list(given) if is_many else [given]
+    for each in seeds:
+        if isinstance(each, bool) or not isinstance(each, Integral):
+            raise TypeError(f"seed must be an integer, or one for each request, got {each!r}")
+        if not 0 <= int(each) < 2**64:
+            raise ValueError(f"seed must be in 0..{2**64 - 1}, got {each}")
+    if not is_many:
+        seeds = [int(seeds[0]) + request for request in range(batch)]
+    if len(seeds) != batch:
+        raise ValueError(f"seed must be one number or one for each of {batch}, got {len(seeds)}")
+    return [(int(each) + 2**63) % 2**64 - 2**63 for each in seeds]

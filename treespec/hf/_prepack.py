@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from treespec.hf._sizing import curves
+from treespec.hf._records import record_of
 
 MOST_ROWS = 64  # For more, as in a prefill, the stock product is faster.
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -24,7 +24,7 @@ def prepack(model: Model) -> Model:
         plain = type(module) in (torch.nn.Linear, Conv1D) and not hooked
         if plain and _is_plain(module.weight):
             module.forward = _Packed(module)
-    curves.pop(model, None)
+    record_of(model).curves.clear()
     return model
 
 
@@ -73,6 +73,8 @@ class _Packed:
         return (outputs if bias is None else outputs + bias).reshape(*inputs.shape[:-1], -1)
 
     def __call__(self, inputs: torch.Tensor) -> Any:
+        if torch.compiler.is_compiling():
+            return type(self.module).forward(self.module, inputs)
         few_rows = 0 < inputs.numel() <= MOST_ROWS * inputs.shape[-1]
         usual = few_rows and inputs.dtype == torch.float32 and _is_plain(self.module.weight)
         if not usual or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):

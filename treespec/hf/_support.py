@@ -3,13 +3,19 @@
 import inspect
 from typing import Any, NoReturn
 
-from transformers import DynamicCache, DynamicLayer
-from transformers.cache_utils import DynamicSlidingWindowLayer
+from transformers import DynamicCache, DynamicLayer, StaticCache, StaticLayer
+from transformers.cache_utils import DynamicSlidingWindowLayer, StaticSlidingWindowLayer
 
 from treespec.hf._cache import layer_windows
 from treespec.hf._target import position_limit
 
 MODEL_INPUTS = {"attention_mask", "position_ids", "cache", "use_cache", "logits_to_keep"}
+PLAIN_LAYERS = {
+    DynamicCache: (DynamicLayer, DynamicSlidingWindowLayer),
+    StaticCache: (StaticLayer, StaticSlidingWindowLayer),
+}
+PLAIN_CACHES_ONLY = "it moves accepted rows within a plain DynamicCache or StaticCache"
+LIBRARIES = "torch.", "transformers.", "accelerate."
 REFUSED_OPTIONS = {
     "output_attentions": "a tree's attentions are not those of plain decoding",
     "output_hidden_states": "it keeps no hidden states",
@@ -29,6 +35,16 @@ def unwrapped(model: Any) -> Any:
     if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
         refuse("prompt learning", "its virtual tokens shift the positions")
     return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def has_foreign_hooks(model: Any) -> bool:
+    """Hooks inside a model may count on one batch row a request, as PEFT's `adapter_names` do."""
+    return any(
+        not (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith(LIBRARIES)
+        for module in model.modules()
+        if module is not model
+        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    )
 
 
 def check_model(model: Any) -> None:
@@ -76,20 +92,23 @@ def check_call(model: Any, options: Any, inputs: dict[str, Any], prompt_length: 
             refuse(name, "it gives the model tokens, positions and a mask, and nothing else")
     if inputs["position_ids"].ndim != 2:
         refuse(type(model).__name__, "its positions have more than one axis")
-    check_cache(inputs.get("cache"))
+    mask = inputs.get("attention_mask")
+    cached = prompt_length if mask is None else mask.shape[-1]
+    check_cache(model, inputs.get("cache"), cached + options.max_length - prompt_length - 1)
     ends = inputs["position_ids"][:, -1].tolist()
     check_rope(model, min(ends) + 1, max(ends) + options.max_length - prompt_length - 1)
 
 
-def check_cache(cache: Any) -> None:
-    plain_layers = (DynamicLayer, DynamicSlidingWindowLayer)
-    if cache is not None and (
-        type(cache) is not DynamicCache
-        or cache.offloading
-        or any(type(layer) not in plain_layers for layer in cache.layers)
-    ):
+def check_cache(model: Any, cache: Any, slots: int) -> None:
+    if cache is None:
+        return
+    plain = PLAIN_LAYERS.get(type(cache))
+    if not plain or cache.offloading or any(type(layer) not in plain for layer in cache.layers):
         kind = "an offloaded cache" if getattr(cache, "offloading", False) else type(cache).__name__
-        refuse(kind, "it moves accepted rows within a plain DynamicCache")
+        refuse(kind, PLAIN_CACHES_ONLY)
+    for layer, window in zip(cache.layers, layer_windows(model), strict=False):
+        if isinstance(layer, StaticLayer) and layer.max_cache_len < min(slots, window or slots):
+            refuse(f"a static cache of {layer.max_cache_len} slots", f"this call may need {slots}")
 
 
 def check_rope(model: Any, first: int, last: int) -> None:

@@ -37,13 +37,14 @@ torch.library.define(
 )
 
 
-@torch.library.register_fake("treespec::_attend")
-def _(query: Tensor, keys: Tensor, values: Tensor, *rest: Any) -> Tensor:
+def _fake(query: Tensor, keys: Tensor, values: Tensor, *rest: Any) -> Tensor:
     return query.new_empty(*query.shape[:2], values.shape[-1])
 
 
 def _run(query: Tensor, keys: Tensor, values: Tensor, *rest: Any) -> Tensor:
-    query, keys, values = (x if x.stride(-1) == 1 else x.contiguous() for x in (query, keys, values))
+    query, keys, values = (
+        x if x.stride(-1) == 1 else x.contiguous() for x in (query, keys, values)
+    )
     arguments = query, keys, values, Layout(*rest[:-3]), Scoring(*rest[-3:])
     if not query.is_cuda:
         return _folded.attend(*arguments)
@@ -58,6 +59,7 @@ def _run(query: Tensor, keys: Tensor, values: Tensor, *rest: Any) -> Tensor:
 
 
 torch.library.impl("treespec::_attend", "default", _run)
+torch.library.register_fake("treespec::_attend", _fake)
 
 
 def triton_agrees(
@@ -67,7 +69,13 @@ def triton_agrees(
     if query.dtype not in TRITON_DTYPES or max(keys.shape[-1], values.shape[-1]) > LONGEST_HEAD:
         return False
     switches = layout.window, layout.key_mask, scoring.softcap, scoring.sinks
-    kind = query.device, query.dtype, query.shape[1:], values.shape[1::2], layout.depths.shape[1] > 1
+    kind = (
+        query.device,
+        query.dtype,
+        query.shape[1:],
+        values.shape[1::2],
+        layout.depths.shape[1] > 1,
+    )
     key = *kind, *(each is None for each in switches)
     if key not in _verdicts:
         if query.is_cuda and torch.cuda.is_current_stream_capturing():

@@ -13,7 +13,7 @@ DRIFT = 0.02  # of all widths together, from one pass to the next
 WOBBLE = 0.004  # of one width alone, so that a width once found slow is tried again
 DOUBLING = 0.2  # of what twice the rows cost, before anything is known
 OPTIMISM = 0.5
-HICCUP = 0.5
+SLOW_PASS_DOUBT = 0.5  # extra noise, for each unit by which a pass was slower than expected
 
 
 class CostCurve:
@@ -45,8 +45,9 @@ class CostCurve:
         self._covariance += self._ageing
         shared = self._covariance @ blend
         surprise = math.log(max(seconds, 1e-9)) - self._logs @ blend
-        # A slow pass may be a hiccup, or a backend preparing a new width, so it proves less.
-        variance = shared @ blend + NOISE**2 + (HICCUP * max(0, surprise - 2 * NOISE)) ** 2
+        # The machine may have been busy, or a backend preparing a new width: slowness proves less.
+        doubt = SLOW_PASS_DOUBT * max(0, surprise - 2 * NOISE)
+        variance = shared @ blend + NOISE**2 + doubt**2
         self._logs += shared * (surprise / variance)
         self._covariance -= shared[:, None] * (shared / variance)
         self.passes += 1

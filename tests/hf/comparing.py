@@ -1,0 +1,135 @@
+"""Decoding one input plainly and through trees, and comparing all that comes out."""
+
+import torch
+import transformers as hf
+
+from tests.hf import tiny
+from tests.hf.replay import Kernel
+from tests.hf.tiny import BATCH, PROMPT, Oracle, Recorder
+from treespec import Tree
+from treespec.hf import Stats, generate
+
+INPUTS = {"single": {"input_ids": PROMPT}, "batch": BATCH}
+
+
+class Counting(hf.LogitsProcessor):
+    """Has state and looks across the batch, so only plain decoding's very calls will do."""
+
+    def __init__(self):
+        self.calls = 0
+
+    def __call__(self, input_ids, scores):
+        self.calls += 1
+        scores[:, (self.calls + int(input_ids[:, -1].sum())) % tiny.VOCABULARY] += 2
+        return scores
+
+
+class StopOnSum(hf.StoppingCriteria):
+    def __call__(self, input_ids, scores, **_):
+        return input_ids[:, -3:].sum(1) % 11 == 0
+
+
+OPTIONS = {
+    "greedy": dict,
+    "end tokens": lambda: {"eos_token_id": [13, 17], "min_new_tokens": 3},
+    "penalties": lambda: {"repetition_penalty": 1.4, "no_repeat_ngram_size": 2, "eos_token_id": 17},
+    "word rules": lambda: {
+        "bad_words_ids": [[4], [5, 9]],
+        "forced_eos_token_id": 2,
+        "suppress_tokens": [7],
+    },
+    "own processor": lambda: {"logits_processor": [Counting()], "eos_token_id": 17},
+    "own criterion": lambda: {"stopping_criteria": [StopOnSum()], "eos_token_id": 17},
+    "own criterion, no end token": lambda: {"stopping_criteria": [StopOnSum()]},
+    "allowed tokens": lambda: {"prefix_allowed_tokens_fn": lambda row, text: range(row + 1, 20, 2)},
+    "stop strings": lambda: {
+        "stop_strings": ["n", "fi"],
+        "tokenizer": tiny.tokenizer(),
+        "eos_token_id": 17,
+    },
+    "scores": lambda: {
+        "output_scores": True,
+        "output_logits": True,
+        "eos_token_id": 17,
+        "repetition_penalty": 1.2,
+    },
+    "chunked prefill": lambda: {"prefill_chunk_size": 4},
+}
+
+
+def assert_same_output(found, expected):
+    assert torch.equal(found.sequences, expected.sequences)
+    assert found.keys() == expected.keys()
+    for name in ("scores", "logits"):
+        torch.testing.assert_close(found.get(name), expected.get(name), atol=1e-3, rtol=0)
+    for own, plain in zip(found.cache.layers, expected.cache.layers, strict=True):
+        assert (type(own), own.get_seq_length()) == (type(plain), plain.get_seq_length())
+        torch.testing.assert_close(
+            (own.keys, own.values), (plain.keys, plain.values), atol=1e-3, rtol=0
+        )
+
+
+def compare(model, inputs, options=dict, new_tokens=30, make=None, **own):
+    """Decodes plainly and through trees, and returns the statistics and the drafter."""
+    outputs, streams, stats, drafter = [], [], Stats(), None
+    inputs = {name: each.to(model.device) for name, each in inputs.items()}
+    for decode in (type(model).generate, generate):
+        torch.manual_seed(1)
+        streams.append(Recorder())
+        given = {
+            "max_new_tokens": new_tokens,
+            "return_dict_in_generate": True,
+            **inputs,
+            **options(),
+        }
+        if outputs:
+            texts = outputs[0].sequences[:, inputs["input_ids"].shape[1] :]
+            drafter = make(texts) if make else None
+            given |= {"drafter": drafter, "stats": stats, **own}
+        outputs.append(decode(model, streamer=streams[-1], **given))
+    assert_same_output(outputs[1], outputs[0])
+    assert streams[0].calls == streams[1].calls
+    return stats, drafter
+
+
+def hedging(texts):
+    return Oracle(texts, spine=False, hedge=True, depths=(4, 1, 7))
+
+
+class BatchOracle:
+    """A BatchDrafter that hides each known token behind a wrong sibling.
+
+    It also measures how far the hidden states that it is given are from the model's own.
+    """
+
+    layers = (0, -1)
+
+    def __init__(self, model, texts, depth=3):
+        self.model, self.depth = model, depth
+        self.texts = torch.nn.functional.pad(texts, (0, depth + 1))
+
+    def prefill(self, tokens, output, state):
+        self.emitted, self.error = torch.ones_like(state.root), torch.zeros_like(state.root).float()
+        self.check(tokens, output, slice(-1, None), torch.ones_like(tokens, dtype=torch.bool))
+
+    def propose(self, state, *, out):
+        rows = torch.arange(out.width, device=state.root.device)
+        depths = ((rows + 1) // 2).clamp(max=self.depth)
+        tokens = self.texts.gather(1, self.emitted[:, None] - 1 + depths)
+        tokens = (tokens + rows % 2) % tiny.VOCABULARY
+        parents = torch.where(rows <= 2 * self.depth, (2 * depths - 2).clamp(min=0), rows)
+        Kernel(Tree.assign)(out, tokens, parents.expand_as(tokens))
+        return torch.full_like(tokens, -0.1, dtype=torch.float32)
+
+    def commit(self, tree, accepted, output, state):
+        rows = torch.arange(tree.width, device=state.root.device)
+        real = (rows < tree.sizes[:, None]) & (state.remaining > 0)[:, None]
+        self.check(tree.tokens, output, slice(None), real)
+        self.emitted += accepted.counts
+
+    def check(self, tokens, output, scored, real):
+        first, last = output.hidden_states
+        embedded = first - self.model.get_input_embeddings()(tokens)
+        projected = output.logits - self.model.lm_head(last[:, scored])
+        for gaps, counted in (embedded, real), (projected, real[:, scored]):
+            self.error += gaps.abs().amax(-1).masked_fill(~counted, 0).amax(-1)

@@ -1,0 +1,49 @@
+"""What a drafter's candidates are worth, by its record."""
+
+import numpy as np
+import torch
+
+from treespec.core._tree import Tree
+from treespec.decode._drafts import Candidates
+from treespec.decode._sizing import Offer
+from treespec.decode._step import Step
+from treespec.decode._texts import Texts
+from treespec.planning._calibration import Calibration
+
+
+class Offers:
+    def __init__(self, step: Step, texts: Texts) -> None:
+        self.step, self.texts, self.calibration = step, texts, Calibration()
+        self._rated: tuple[Tree, Candidates, list[int]] | None = None
+
+    def make(self, candidates: Candidates | None, nodes: int, room: int) -> Offer:
+        """Rates the candidates, and hands them to the step. Without any, `nodes` count as good."""
+        remaining, rules, self._rated = np.array(self.texts.remaining()), self.texts.rules, None
+        if candidates is None:
+            chances = np.ones((len(remaining), 1 + nodes))
+            return Offer(chances, np.zeros(chances.shape, np.int64), remaining, room)
+
+        # A request that only pads in lockstep must not hold the others back.
+        padding = self.texts.padding_requests()
+        rows = np.arange(candidates.tokens.shape[1])
+        candidates.tokens[padding], candidates.parents[padding] = rules.pad or 0, (rows - 1).clip(0)
+        trees = Tree(candidates.tokens, candidates.parents)
+        logprobs, chances = self.calibration.rate(
+            trees, candidates.logprobs, remaining - 1, self.step.target.vocabulary, rules.end_tokens
+        )
+        for at in padding:
+            logprobs[at], chances[at] = 0, rows < remaining[at]
+        self._rated = trees, candidates, padding
+
+        device = self.step.logprobs.device
+        tokens, parents = (torch.from_numpy(each).to(device) for each in candidates[:2])
+        self.step.candidates.assign(tokens, parents)
+        self.step.logprobs.copy_(torch.from_numpy(logprobs))
+        return Offer(chances, trees.depths, remaining, room)
+
+    def record(self, emitted: list[list[int]]) -> None:
+        """Learns from each request's tokens since the last offer."""
+        if self._rated is not None:
+            trees, candidates, padding = self._rated
+            real = [[] if at in padding else tokens for at, tokens in enumerate(emitted)]
+            self.calibration.record(trees, candidates.logprobs, real)

@@ -1,0 +1,110 @@
+"""What a step is made of: its state, a target, and a drafter."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from treespec.core._accepted import Accepted
+from treespec.core._tree import Tree
+from treespec.decode._rows import Rows
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """int64 ``[B]`` tensors, whose addresses never change. Only the loop writes to them."""
+
+    root: Tensor
+    """The last emitted token, which is not yet cached."""
+    past: Tensor
+    """The root's slot in the target's cache, padding included."""
+    position: Tensor
+    """The root's position in the text."""
+    remaining: Tensor
+    """The most tokens still to come. At 0 a request is finished, and advances by 0."""
+    seed: Tensor
+    """The bits of each request's ``seed=``, or 0."""
+    padding_mask: Tensor | None = None
+    """The prompt's attention mask, ``[B, T]``, if it hides anything."""
+
+
+class Output:
+    """What a pass of the target gave. A padding row's values are arbitrary."""
+
+    def __init__(
+        self, logits: Tensor, hidden_states: tuple[Tensor, ...] = (), rows: Rows | None = None
+    ) -> None:
+        # With `rows`, the tensors are [count, ...], and are laid out by request only when asked.
+        self._logits, self._hidden_states, self._rows = logits, hidden_states, rows
+
+    @property
+    def logits(self) -> Tensor:
+        """``[B, N, V]``; after the prefill, ``[B, 1, V]``."""
+        return self._by_request(self._logits)
+
+    @property
+    def hidden_states(self) -> tuple[Tensor, ...]:
+        """``[B, N, H]`` for each of the drafter's `layers`, in their order.
+
+        After the prefill, N counts the prompt's last tokens that were in its last pass: all of
+        them, unless some were cached already or the prefill went by chunks.
+        """
+        return tuple(map(self._by_request, self._hidden_states))
+
+    def _by_request(self, values: Tensor) -> Tensor:
+        return values if self._rows is None else self._rows.unpack(values)
+
+    def _flat_logits(self) -> tuple[Tensor, list[int]]:
+        """``[rows, V]`` with no copy, and each request's first row. It waits for the device."""
+        if self._rows is None:
+            return self._logits[:, 0], list(range(len(self._logits)))
+        return self._logits, self._rows.starts.tolist()[:-1]
+
+
+class BatchDrafter(Protocol):
+    """Drafts for a whole batch, on the device of `State`, for one call at a time.
+
+    On CUDA, `propose` and `commit` are captured in graphs, and then only their kernels run. So they
+    must keep what they learn in tensors written in place, and never read a value on the host.
+    """
+
+    @property
+    def layers(self) -> tuple[int, ...]:
+        """The indices into transformers' ``hidden_states`` that `Output` is to hold."""
+
+    def prefill(self, tokens: Tensor, output: Output, state: State, /) -> None:
+        """Begins a call with the prompts, ``[B, T]``. `state.root` is the token after them."""
+
+    def propose(self, state: State, /, *, out: Tree) -> Tensor:
+        """Fills `out` with trees under the roots. Returns each row's own log-probability.
+
+        The loop keeps the likeliest rows. It may skip this call in a step, or repeat it.
+        """
+
+    def commit(self, tree: Tree, accepted: Accepted, output: Output, state: State, /) -> None:
+        """Takes in the verified `tree`, whose width varies. `state` has not yet advanced."""
+
+
+class Target(Protocol):
+    """A model after its prefill, with a cache in which each request has its own length."""
+
+    @property
+    def vocabulary(self) -> int: ...
+
+    @property
+    def packs(self) -> bool:
+        """Whether a pass may have fewer rows than B * N."""
+
+    def room(self, lengths: list[int], live: list[int]) -> int:
+        """The widest tree for the `live` requests. `lengths` counts everyone's cached tokens."""
+
+    def reserve(self, lengths: list[int], live: list[int], width: int) -> bool:
+        """Prepares for a step, outside any graph. Returns whether a buffer has moved."""
+
+    def verify(self, tree: Tree, state: State, rows: int) -> Output:
+        """Runs that many of the trees' rows. It may be repeated until `commit`."""
+
+    def commit(self, accepted: Accepted, state: State) -> None: ...
+
+    def written(self, state: State, width: int) -> list[Tensor]:
+        """Copies of what a step from `state` has left in the cache, to check a graph by."""

@@ -1,0 +1,190 @@
+"""How many rows a step has, how the requests share them, and whether to draft at all."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treespec.planning._costs import speedups
+from treespec.planning._timing import KNOTS, CostCurve
+
+WIDEST = 64
+FEWEST_CAPTURED = 16  # Fewer drafted rows save a GPU nothing, and each shape costs a capture.
+LONGEST_REST = 64  # in steps
+PRIOR_WEIGHT = 6.0  # of the drafter's own estimate, in tokens
+FADING = 0.9
+
+Integers = NDArray[np.int64]
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What the drafter has for a step."""
+
+    chances: Floats  # [B, M]: that each row is accepted; 0 for one of no use
+    depths: Integers  # [B, M]
+    remaining: Integers  # [B]: 0 for a finished request
+    room: int  # the widest tree that the model can take
+
+
+class Size(NamedTuple):
+    width: int
+    rows: int
+    budget: Integers  # each request's nodes
+
+
+@dataclass(frozen=True)
+class Batching:
+    """What sizes a step can have."""
+
+    packs: bool  # A request takes only its own rows, and a finished one none.
+    lockstep: bool  # A depth counts only if every request reaches it.
+    captured: bool  # Each shape is a graph, so there must be few.
+
+    def size(self, budget: Integers, offer: Offer, width: int | None = None) -> Size:
+        """The least size that holds these nodes. Under graphs, `width` fixes its width."""
+        batch, live = len(budget), int(np.count_nonzero(offer.remaining))
+        budget = np.minimum(budget, offer.room - 1) * (offer.remaining > 0)
+        rows, widest = live + int(budget.sum()), 1 + int(budget.max())
+        if self.captured and width is not None:
+            widest, rows = width, _power_of_two(live) * width
+        elif self.captured:
+            rows = self.bucket(rows, live)
+            widest = self.captured_width(rows, batch) if self.packs else self.bucket(widest, 1)
+            widest = widest if budget.any() else 1
+        widest = min(widest, offer.room)
+        rows = min(rows, batch * widest) if self.packs else batch * widest
+        return Size(widest, rows, np.minimum(budget, widest - 1))
+
+    def bucket(self, rows: int, live: int) -> int:
+        return _power_of_two(max(rows, FEWEST_CAPTURED) if rows > live else rows)
+
+    def captured_width(self, rows: int, batch: int) -> int:
+        """One for each number of rows: up to four times an even share."""
+        return min(WIDEST, rows, max(FEWEST_CAPTURED, _power_of_two(4 * rows // batch)))
+
+
+class FixedSize:
+    def __init__(self, nodes: int) -> None:
+        self.nodes = nodes
+
+    def budget(self) -> int:
+        """The nodes to ask the drafter for."""
+        return self.nodes
+
+    def choose(self, offer: Offer, batching: Batching) -> Size:
+        usable = np.count_nonzero(offer.chances[:, 1:], axis=1)
+        return batching.size(np.minimum(usable, self.nodes), offer, 1 + self.nodes)
+
+    def record(self, size: Size, gain: float, verify: float | None, draft: float) -> None:
+        """Takes note of a step: a request's mean tokens, and the seconds if they were typical."""
+
+
+class AdaptiveSize(FixedSize):
+    """Takes the rows with the most expected tokens per second."""
+
+    def __init__(self, curve: CostCurve) -> None:
+        super().__init__(WIDEST - 1)
+        self.curve = curve
+        self.curve.expect_change(0.3)
+        self.draft_seconds = self.plain_seconds = 0.0
+        # The trees that win the choice tend to be the overrated ones, so their record counts too.
+        self.expected = self.promised = self.gained = 0.0  # in tokens beyond a step's first
+        self.credit = 1.0  # the plain steps that drafting has saved of late
+        # The first pass of all times plain decoding, which every other size is held against.
+        self.resting, self.next_rest = int(not self.curve.passes), 2
+
+    def budget(self) -> int:
+        return 0 if self.resting else self.nodes
+
+    def choose(self, offer: Offer, batching: Batching) -> Size:
+        shares = batching.packs and not batching.lockstep
+        options = _Shares(offer, batching) if shares else _EqualWidths(offer, batching)
+        times = self.curve.times(options.rows)
+        trust = min(1, (PRIOR_WEIGHT + self.gained) / (PRIOR_WEIGHT + self.promised))
+        best = int(speedups(1 + trust * options.gains, times + self.draft_seconds, 1).argmax())
+        self.plain_seconds, self.expected = times[0], options.expected[best]
+        return batching.size(options.budget(best), offer)
+
+    def record(self, size: Size, gain: float, verify: float | None, draft: float) -> None:
+        if size.budget.any():
+            self.promised = FADING * self.promised + self.expected
+            self.gained = FADING * self.gained + gain - 1
+        if verify is None:
+            return
+        self.curve.record(size.rows, verify)
+        if self.resting:
+            self.resting -= 1
+            return
+        self.draft_seconds = draft
+        # A drafter that takes real time must earn it, or it rests for longer and longer.
+        if draft > 0.05 * self.plain_seconds > 0:
+            self.credit = min(self.credit + gain - (verify + draft) / self.plain_seconds, 4)
+            if self.credit < 0:
+                self.resting, self.credit = self.next_rest, 0
+                self.next_rest = min(2 * self.next_rest, LONGEST_REST)
+            elif self.credit > 2:
+                self.next_rest = 2
+
+
+class _Shares:
+    """The options when all requests' nodes compete for the rows. The first has no nodes."""
+
+    def __init__(self, offer: Offer, batching: Batching) -> None:
+        live, chances = int(np.count_nonzero(offer.remaining)), offer.chances[:, 1:]
+        weights = _urgency(offer.remaining)
+        self.owners, columns = np.nonzero(chances)
+        chances = chances[self.owners, columns]
+        order = np.argsort(-chances * weights[self.owners], kind="stable")
+        self.owners, chances, self.batch = self.owners[order], chances[order], len(weights)
+        self.rows = _options(live, live + len(order), batching)
+        self.nodes = np.minimum(self.rows - live, len(order)) * (np.arange(len(self.rows)) > 0)
+        # The tokens beyond the first: by urgency, and for the mean request.
+        self.gains = np.append(0, chances * weights[self.owners]).cumsum()[self.nodes]
+        self.expected = np.append(0, chances).cumsum()[self.nodes] / live
+
+    def budget(self, option: int) -> Integers:
+        return np.bincount(self.owners[: self.nodes[option]], minlength=self.batch)
+
+
+class _EqualWidths:
+    """The options when every request has one width."""
+
+    def __init__(self, offer: Offer, batching: Batching) -> None:
+        live = offer.remaining > 0
+        self.usable = np.count_nonzero(offer.chances[:, 1:], axis=1)
+        self.widths = _options(1, 1 + int(self.usable.max()), batching)
+        self.rows = self.widths * (live.sum() if batching.packs else len(live))
+        order = np.argsort(-offer.chances[live], kind="stable")
+        chances = np.take_along_axis(offer.chances[live], order, 1)
+        if batching.lockstep:
+            depths = np.take_along_axis(offer.depths[live], order, 1)
+            at_depth = chances[..., None] * (depths[..., None] == np.arange(depths.max() + 1))
+            tokens = at_depth.cumsum(1).clip(max=1).prod(0).sum(1)
+        else:
+            tokens = _urgency(offer.remaining)[live] @ chances.cumsum(1)
+        self.gains = self.expected = tokens.take(self.widths - 1, mode="clip") - 1
+
+    def budget(self, option: int) -> Integers:
+        return np.asarray(np.minimum(self.usable, self.widths[option] - 1))
+
+
+def _urgency(remaining: Integers) -> Floats:
+    """What each request's progress is worth. A call lasts as long as its slowest request."""
+    weights = (remaining / remaining.max()) ** 4.0
+    return np.asarray(weights / weights.sum())
+
+
+def _options(fewest: int, most: int, batching: Batching) -> Integers:
+    """Rising numbers of rows, from `fewest` to the first that is `most` or more."""
+    between = KNOTS[(fewest < KNOTS) & (most > KNOTS)].tolist()
+    options = [fewest, *between, most] if most > fewest else [fewest]
+    if batching.captured:
+        options = [options[0], *sorted({batching.bucket(rows, fewest) for rows in options[1:]})]
+    return np.array(options)
+
+
+def _power_of_two(number: int) -> int:
+    return 1 << max(0, int(number) - 1).bit_length()

@@ -1,0 +1,51 @@
+"""What a call did, and where its time went."""
+
+from dataclasses import dataclass
+from time import perf_counter
+
+
+@dataclass(kw_only=True)
+class Stats:
+    """Pass one as ``stats=``. A call adds to it, before each step's tokens reach a streamer."""
+
+    passes: int = 0
+    """Forward passes of the target, the prompt's included."""
+    rows: int = 0
+    """Rows verified, over all requests."""
+    tokens: int = 0
+    """Tokens emitted, over all requests, without padding."""
+    drafted: int = 0
+    """Those among them that the drafter had proposed."""
+    prefill_seconds: float = 0.0
+    verify_seconds: float = 0.0
+    draft_seconds: float = 0.0
+    """In the drafter: proposing, and learning from each step."""
+    choose_seconds: float = 0.0
+    """In what plain decoding does too: logits processors, sampling and stopping rules."""
+    bookkeeping_seconds: float = 0.0
+    """Sizing trees, masks, positions, accepting and compacting the cache."""
+
+    @property
+    def seconds(self) -> float:
+        """All of the above. Time spent in a streamer is left out."""
+        model = self.prefill_seconds + self.verify_seconds
+        return model + self.draft_seconds + self.choose_seconds + self.bookkeeping_seconds
+
+    @property
+    def tokens_per_pass(self) -> float:
+        return self.tokens / max(1, self.passes)
+
+
+class Stopwatch:
+    """Books the time since the last lap to one of the statistics."""
+
+    def __init__(self, stats: Stats) -> None:
+        self.stats, self.last = stats, perf_counter()
+
+    def lap(self, account: str | None) -> float:
+        now = perf_counter()
+        seconds, self.last = now - self.last, now
+        if account:
+            name = f"{account}_seconds"
+            setattr(self.stats, name, getattr(self.stats, name) + seconds)
+        return seconds

@@ -1,0 +1,210 @@
+"""Two ways for a model's layers to attend over the ragged cache. Each poses as the model's cache.
+
+Neither changes the model or its config, so other threads can use it meanwhile.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from threading import local
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from transformers import Cache, DynamicLayer
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from treespec.core._tree import Tree
+from treespec.decode._cache import Buffers, LayerGroup
+from treespec.decode._rows import Rows
+from treespec.hf._cache import BorrowedCache
+from treespec.ops._backends import attend
+from treespec.ops._layout import Scoring
+
+
+class Attention(Cache):
+    packs: ClassVar[bool]
+
+    def __init__(self, borrowed: BorrowedCache, dtype: torch.dtype, captured: bool) -> None:
+        super().__init__(layers=[_Layer(group.window) for group, _ in borrowed.places])
+        self.groups, self.mask_dtype, self.captured = borrowed.groups, dtype, captured
+        self.members = [(self.groups.index(group), index) for group, index in borrowed.places]
+        self.longest: Any = 0  # of the pasts
+        self.places: list[Any] = []  # by group: where this pass's keys go
+
+    def prepare(self, pasts: list[int], width: int, limit: int) -> bool:
+        """Comes outside any graph. Returns whether the graphs are stale."""
+        return False
+
+    def during(self, tree: Tree, rows: Rows, past: Tensor) -> Any:
+        """A context for one pass, which gives the model's `attention_mask`."""
+        raise NotImplementedError
+
+    def get_seq_length(self, layer_idx: int = 0) -> Any:
+        return self.longest
+
+    def _write(self, layer: int, keys: Tensor, values: Tensor) -> Buffers:
+        group, index = self.members[layer]
+        buffers = self.groups[group].layers[index]
+        for buffer, states in (buffers.keys, keys), (buffers.values, values):
+            buffer[self.places[group]] = _by_row(states).to(buffer.dtype)
+        return buffers
+
+
+class OwnAttention(Attention):
+    """The model's own attention, with a dense mask. Every request takes N rows."""
+
+    packs = False
+    spans: tuple[tuple[int, int], ...] = ()  # by group: the slots that a pass attends over
+
+    def prepare(self, pasts: list[int], width: int, limit: int) -> bool:
+        start, end, earlier = min(pasts), max(pasts) + width, self.spans
+
+        def span(group: LayerGroup) -> tuple[int, int]:
+            if self.captured:  # Some models can count no more slots than they have positions.
+                whole = group.first + group.capacity
+                return group.first, min(whole, limit) if end <= limit else whole
+            return max(group.first, start + 1 - (group.window or start + 1)), end
+
+        # Groups with one window get one mask.
+        spans = [(group.window, span(group)) for group in self.groups]
+        self.spans = tuple(
+            (max(s[0] for w, s in spans if w == window), min(s[1] for w, s in spans if w == window))
+            for window, _ in spans
+        )
+        self.longest = max(pasts)
+        return self.captured and self.spans != earlier
+
+    @contextmanager
+    def during(self, tree: Tree, rows: Rows, past: Tensor) -> Iterator[Any]:
+        self.places = [group.places(rows, past) for group in self.groups]
+        if self.captured:
+            self.longest = past.max()
+        kinds = {
+            "sliding_attention" if group.window else "full_attention": (group, range(*span))
+            for group, span in reversed(list(zip(self.groups, self.spans, strict=True)))
+        }
+        masks = {
+            kind: group.dense_mask(tree, past, span, self.mask_dtype)
+            for kind, (group, span) in kinds.items()
+        }
+        yield masks if len(masks) > 1 else masks.popitem()[1]
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        span = self.spans[self.members[layer_idx][0]]
+        return self._write(layer_idx, key_states, value_states).between(*span)
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        start, end = self.spans[self.members[layer_idx][0]]
+        return end - start, start
+
+
+class TreeAttention(Attention):
+    """`tree_attention` in place of the model's attention function."""
+
+    packs = True
+
+    @contextmanager
+    def during(self, tree: Tree, rows: Rows, past: Tensor) -> Iterator[Any]:
+        _intercept_attention()
+        self.places = [group.places(rows, past) for group in self.groups]
+        self.layouts = [group.layout(tree, rows, past) for group in self.groups]
+        self.longest = past.max()
+        outer = _thread.attention
+        _thread.attention, _thread.in_pass = self, True
+        try:
+            # A mask over no keys marks our calls, and breaks any layer that attends by itself.
+            yield torch.empty(1, 1, 1, 0, dtype=self.mask_dtype, device=self.groups[0].device)
+        finally:
+            _thread.attention, _thread.in_pass = outer, outer is not None
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        return key_states, value_states
+
+
+class _Layer(DynamicLayer):
+    def __init__(self, window: int | None) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.is_initialized, self.is_sliding = True, window is not None
+
+
+class _Thread(local):
+    attention: TreeAttention | None = None
+    in_pass = False  # All that compiled code depends on.
+
+
+_thread = _Thread()
+
+
+@cache
+def _intercept_attention() -> None:
+    """Outside a pass of ours, and in other threads, transformers gets what it always did."""
+    find = ALL_ATTENTION_FUNCTIONS.get_interface
+
+    def get_interface(attn_implementation: str, default: Callable[..., Any]) -> Callable[..., Any]:
+        function = find(attn_implementation, default)
+        is_eager = attn_implementation == "eager"
+        return partial(_attention_function, function, is_eager) if _thread.in_pass else function
+
+    ALL_ATTENTION_FUNCTIONS.get_interface = get_interface  # type: ignore[method-assign]
+
+
+def _attention_function(
+    own: Callable[..., Any],
+    is_eager: bool,
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    **options: Any,
+) -> Any:
+    if attention_mask is None or attention_mask.shape[-1]:
+        return own(module, query, key, value, attention_mask, **options)
+    if options.get("position_bias") is not None:
+        raise ValueError("tree attention takes no position bias")
+    scale = options.get("scaling") or query.shape[-1] ** -0.5
+    sinks = options.get("s_aux") if is_eager else None  # transformers' sdpa ignores them.
+    run = _opaque_attend if torch.compiler.is_compiling() else _attend
+    return run(module.layer_idx, query, key, value, scale, options.get("softcap"), sinks), None
+
+
+def _attend(
+    layer: int,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    attention = _thread.attention
+    assert attention is not None
+    keys, values, _ = attention._write(layer, key, value)
+    layout = attention.layouts[attention.members[layer][0]]
+    out = attend(_by_row(query), keys, values, layout, Scoring(scale, softcap, sinks))
+    return out.view(len(query), -1, *out.shape[1:])
+
+
+# The compiler sees none of the buffers, so it need not compile again when they move. Its own CUDA
+# graphs would freeze their addresses, hence the tag, which torch has from 2.8 on.
+_unsafe = getattr(torch.Tag, "cudagraph_unsafe", None)
+_tags: dict[str, Any] = {} if _unsafe is None else {"tags": (_unsafe,)}
+_opaque_attend = torch.library.custom_op(
+    "treespec::_attend_in_pass", _attend, mutates_args=(), **_tags
+)
+
+
+@_opaque_attend.register_fake
+def _(layer: int, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
+    batch, heads, rows, _ = query.shape
+    return query.new_empty(batch, rows, heads, value.shape[-1])
+
+
+def _by_row(states: Tensor) -> Tensor:
+    """``[B, H, N, D]`` to ``[B * N, H, D]``."""
+    return states.transpose(1, 2).flatten(0, 1)

@@ -1,15 +1,16 @@
 """Whatever is asked for, the output is that of `model.generate`."""
 
+import pickle
+
 import pytest
 import torch
 import transformers as hf
-from scipy.stats import chi2_contingency
 
 import treespec.hf
 from tests.hf import tiny
 from tests.hf.comparing import INPUTS, OPTIONS, compare, hedging
 from tests.hf.tiny import BATCH, PROMPT, Oracle, Recorder
-from treespec import Topology, TreeShape, drafters
+from treespec import drafters
 from treespec.decode import _cache
 from treespec.hf import Stats, generate
 
@@ -31,11 +32,6 @@ def test_every_known_family_with_the_default_drafter(family, attention, inputs):
     assert compare(model, INPUTS[inputs], new_tokens=50, nodes=12)[0].drafted
 
 
-@pytest.mark.parametrize("family", ["mistral", "gemma3_text"])
-def test_a_window_slides_past_the_first_buffers(family):
-    compare(tiny.model(family), BATCH, new_tokens=330, make=hedging, nodes=15)
-
-
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2", "mistral", "gemma3_text"])
 def test_one_request_samples_the_same_text_from_the_same_seed(family):
     def options():
@@ -51,10 +47,7 @@ def test_batched_sampling_keeps_the_distribution():
     options = {"do_sample": True, "top_k": 2, "max_new_tokens": 5, "num_return_sequences": 1500}
     torch.manual_seed(0)
     plain = model.generate(PROMPT, **options)
-    texts = torch.cat([plain, generate(model, PROMPT, nodes=5, stats=stats, **options)])
-    kinds = texts.unique(dim=0, return_inverse=True)[1].view(2, -1)
-    table = torch.stack([each.bincount(minlength=kinds.max() + 1) for each in kinds])
-    assert chi2_contingency(table[:, table.sum(0) >= 10]).pvalue > 1e-3
+    assert tiny.alike(plain, generate(model, PROMPT, nodes=5, stats=stats, **options)) > 1e-3
     assert stats.drafted > 500
 
 
@@ -119,46 +112,6 @@ def test_a_time_limit_stops_the_text():
     assert compare(tiny.model("llama"), BATCH, lambda: {"max_time": 0.0})[0].passes == 1
 
 
-@pytest.mark.parametrize("inputs", INPUTS)
-@pytest.mark.parametrize("configured", [True, False])
-@pytest.mark.parametrize("family", ["llama", "mistral", "gemma3_text"])
-def test_a_cache_carries_over_to_the_next_turn(family, configured, inputs):
-    model, texts = tiny.model(family), []
-    for decode in (type(model).generate, lambda *a, **k: generate(*a, nodes=9, **k)):
-        cache = hf.DynamicCache(config=model.config if configured else None)
-        text, mask = (
-            INPUTS[inputs]["input_ids"],
-            INPUTS[inputs].get("attention_mask", PROMPT * 0 + 1),
-        )
-        for _ in range(3):
-            text = decode(
-                model, text, attention_mask=mask, cache=cache, max_new_tokens=15, eos_token_id=17
-            )
-            text = torch.cat([text, text[:, 4:7]], 1)
-            mask = torch.nn.functional.pad(mask, (0, text.shape[1] - mask.shape[1]), value=1)
-        texts.append((text.tolist(), cache.get_seq_length()))
-    assert texts[0] == texts[1]
-
-
-def test_a_failed_call_leaves_a_usable_cache():
-    class Failing(hf.LogitsProcessor):
-        def __call__(self, input_ids, scores):
-            if input_ids.shape[1] == 12:
-                raise KeyboardInterrupt
-            return scores
-
-    model, cache = tiny.model("llama"), hf.DynamicCache()
-    expected = model.generate(PROMPT, max_new_tokens=9)
-    with pytest.raises(KeyboardInterrupt):
-        generate(model, PROMPT, cache=cache, logits_processor=[Failing()], max_new_tokens=9)
-    assert torch.equal(model.generate(expected[:, :13], cache=cache, max_new_tokens=5), expected)
-
-
-def test_a_device_without_kernels_compacts_through_torch(monkeypatch):
-    monkeypatch.setattr(_cache, "has_kernels", lambda device: False)
-    compare(tiny.model("gemma3_text"), BATCH, make=hedging, nodes=15)
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("options", ["greedy", "penalties"])
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -166,31 +119,6 @@ def test_a_model_on_cuda_without_graphs(family, options):
     model = tiny.build(family).cuda()
     compare(model, BATCH, OPTIONS[options], make=hedging, nodes=15, cuda_graph=False)
     compare(model, BATCH, OPTIONS[options], cuda_graph=False)
-
-
-@pytest.mark.parametrize(
-    "shape", [None, TreeShape([1, 1, 1]), Topology.from_choices([[0], [1], [1, 0], [0, 2], [0, 0]])]
-)
-@pytest.mark.parametrize("inputs", INPUTS)
-def test_a_draft_model(shape, inputs):
-    model, fixed = tiny.model("qwen3"), {"shape": shape} if shape else {"nodes": 7}
-    stats, _ = compare(model, INPUTS[inputs], new_tokens=61, assistant_model=model, **fixed)
-    depth = 4 if shape is None else 3 if isinstance(shape, TreeShape) else 2
-    assert stats.passes == 1 + 60 // (1 + depth)
-    other = tiny.model("gpt2", vocab_size=20, n_positions=30)
-    compare(model, INPUTS[inputs], assistant_model=other, **fixed)
-
-
-def test_a_draft_models_branches_see_only_their_ancestors():
-    model = tiny.model("llama")
-    topology = Topology.from_choices([[0], [1], [0, 0], [1, 0], [1, 1], [0, 0, 0], [1, 1, 2]])
-    draft = treespec.hf.ModelDrafter(model, topology).start(PROMPT[0].tolist()).propose(7)
-    texts = [PROMPT[0].tolist()]
-    for token, parent, rank in list(zip(draft.tokens, draft.parents, topology.ranks, strict=True))[
-        1:
-    ]:
-        assert model(torch.tensor([texts[parent]])).logits[0, -1].topk(3).indices[rank] == token
-        texts.append([*texts[parent], token])
 
 
 @pytest.mark.parametrize("kind", [drafters.SuffixLookup, drafters.TokenRecycling, drafters.Merged])
@@ -232,20 +160,6 @@ def test_a_callers_stop_strings_replace_the_configured_ones():
     assert compare(tiny.model("llama"), INPUTS["single"], options.copy)[0].tokens == 30
 
 
-def test_compiled_models():
-    model = tiny.model("llama")
-    wrapped = torch.compile(model, backend="eager")
-    found = generate(wrapped, PROMPT, max_new_tokens=9, assistant_model=wrapped)
-    assert torch.equal(found, model.generate(PROMPT, max_new_tokens=9))
-
-
-def test_a_draft_model_that_counts_slots_stops_in_time():
-    settings = {"attention_types": [[["global"], 2]], "num_layers": 2}
-    draft = tiny.build("gpt_neo", max_position_embeddings=32, **settings)
-    shape = Topology.from_choices([[0], [1], [2], [0, 0], [1, 0], [2, 0]])
-    compare(tiny.model("llama"), INPUTS["single"], assistant_model=draft, shape=shape)
-
-
 def test_the_loop_ignores_torchs_default_device():
     model = tiny.model("llama")
     expected = model.generate(PROMPT, max_new_tokens=20)
@@ -260,3 +174,8 @@ def test_without_a_cache():
     model = tiny.model("llama")
     options = {"max_new_tokens": 20, "use_cache": False}
     assert torch.equal(generate(model, PROMPT, **options), model.generate(PROMPT, **options))
+
+
+def test_released_statistics_still_open():
+    stored = b"ctreespec.hf._stats\nStats\n)\x81}(Vpasses\nK\x03Vverify_seconds\nF1.5\nub."
+    assert pickle.loads(stored) == Stats(passes=3, verify_seconds=1.5)

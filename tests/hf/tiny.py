@@ -4,6 +4,7 @@ from functools import cache
 
 import torch
 import transformers as hf
+from scipy.stats import chi2_contingency
 
 from treespec.drafters import Draft
 
@@ -100,3 +101,10 @@ def tokenizer():
     letters = Tokenizer(models.BPE({chr(97 + index): index for index in range(VOCABULARY)}, []))
     letters.decoder = decoders.Fuse()
     return hf.PreTrainedTokenizerFast(tokenizer_object=letters)
+
+
+def alike(first, second):
+    """The p-value that two equally large samples of texts come from one distribution."""
+    kinds = torch.cat([first, second]).unique(dim=0, return_inverse=True)[1].view(2, -1)
+    table = torch.stack([each.bincount(minlength=kinds.max() + 1) for each in kinds])
+    return chi2_contingency(table[:, table.sum(0) >= 10]).pvalue

@@ -18,12 +18,13 @@ class Stats:
     """Those among them that the drafter had proposed."""
     prefill_seconds: float = 0.0
     verify_seconds: float = 0.0
+    """In the target's later passes, with their masks. A CUDA graph counts here as a whole."""
     draft_seconds: float = 0.0
     """In the drafter: proposing, and learning from each step."""
     choose_seconds: float = 0.0
-    """In what plain decoding does too: logits processors, sampling and stopping rules."""
+    """In choosing tokens: logits processors, sampling and accepting a path."""
     bookkeeping_seconds: float = 0.0
-    """Sizing trees, masks, positions, accepting and compacting the cache."""
+    """Sizing trees, and growing and compacting the cache."""
 
     @property
     def seconds(self) -> float:

@@ -134,6 +134,7 @@ def tree_decoding(
             input_ids, logits_processor, stopping_criteria, generation_config, seed is not None
         )
         texts = Texts(groups, dropped.get("streamer"))
+        cleanup.enter_context(_more_compilations())
         decode(model, input_ids, generation_config, model_kwargs, texts, options)
 
     sequences = torch.cat([input_ids, input_ids.new_tensor(texts.padded(), dtype=torch.long)], 1)
@@ -141,6 +142,12 @@ def tree_decoding(
         return sequences
     fields: Any = {"sequences": sequences, "scores": groups[0].scores, "logits": groups[0].logits}
     return GenerateDecoderOnlyOutput(**fields, cache=model_kwargs.get("cache"))
+
+
+def _more_compilations() -> Any:
+    """A compiled `forward` meets more kinds of pass here than the 8 that torch allows."""
+    config = torch._dynamo.config
+    return config.patch(cache_size_limit=max(32, config.cache_size_limit))
 
 
 def _arguments_of_generate() -> dict[str, Any]:

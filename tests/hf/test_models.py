@@ -1,0 +1,70 @@
+"""Models as people set them up: compiled, wrapped, and shared between threads."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounter
+
+from tests.hf import tiny
+from tests.hf.comparing import hedging
+from tests.hf.tiny import BATCH, PROMPT
+from treespec.hf import _decoding, generate, prepack
+from treespec.hf._attention import OwnAttention
+
+
+def test_compiled_models():
+    model = tiny.model("llama")
+    wrapped = torch.compile(model, backend="eager")
+    found = generate(wrapped, PROMPT, max_new_tokens=9, assistant_model=wrapped)
+    assert torch.equal(found, model.generate(PROMPT, max_new_tokens=9))
+
+
+@pytest.mark.parametrize(
+    ("family", "setup"),
+    [("gemma3_text", "stock"), ("llama", "prepacked"), ("llama", "own attention")],
+)
+def test_a_forward_compiled_as_one_graph(family, setup, monkeypatch):
+    if setup == "own attention":
+        monkeypatch.setattr(_decoding, "target_attention", lambda _: OwnAttention)
+    torch.compiler.reset()
+    model, stock, counter = tiny.build(family), tiny.model(family), CompileCounter()
+    if setup == "prepacked":
+        prepack(model)
+    model.forward = torch.compile(model.forward, backend=counter, fullgraph=True)
+    calls = [({"input_ids": PROMPT[:, :length]}, length) for length in (9, 4, 7)]
+    counts = []
+    for inputs, nodes in [*calls, (BATCH, 15), *calls, (BATCH, None)]:
+        expected = stock.generate(**inputs, max_new_tokens=150)
+        drafter = hedging(expected[:, -150:])
+        found = generate(model, **inputs, max_new_tokens=150, drafter=drafter, nodes=nodes)
+        assert torch.equal(found, expected)
+        counts.append(counter.frame_count)
+    assert 0 < counts[3] == counts[6]
+    assert counts[-1] <= torch._dynamo.config.cache_size_limit or setup == "own attention"
+
+
+def test_threads_share_a_model_with_each_other_and_with_plain_decoding():
+    model = tiny.model("gemma3_text")
+    expected = model.generate(**BATCH, max_new_tokens=60)
+
+    def decode(turn):
+        if turn % 3 == 0:
+            return model.generate(**BATCH, max_new_tokens=60)
+        drafter = hedging(expected[:, -60:])
+        return generate(model, **BATCH, max_new_tokens=60, drafter=drafter, nodes=turn)
+
+    with ThreadPoolExecutor(3) as pool:
+        assert all(torch.equal(each, expected) for each in pool.map(decode, range(9)))
+
+
+def test_an_adapter_for_each_request():
+    from peft import LoraConfig, get_peft_model
+
+    lora = LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, lora_alpha=64)
+    model = get_peft_model(tiny.build("llama"), lora).eval()
+    options = {"adapter_names": ["default", "__base__", "default"], "max_new_tokens": 30}
+    expected = model.generate(**BATCH, **options)
+    found = generate(model, **BATCH, **options, drafter=hedging(expected[:, -30:]), nodes=15)
+    assert torch.equal(found, expected)
+    assert not torch.equal(model.generate(**BATCH, max_new_tokens=30), expected)

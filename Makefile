@@ -38,19 +38,23 @@ sanitize: dev
 package: dev
 	bash .ci/package $(BIN)/python
 
-# Works offline, with a Python that has CuPy, torch, Cython, pytest and hypothesis.
+# Works offline, with a Python that has CuPy, torch, Triton, transformers, SciPy, Cython, pytest and
+# hypothesis.
 test-gpu:
 	$(PYTHON) -c 'import torch, sys; torch.cuda.is_available() or sys.exit("torch finds no GPU")'
 	$(PYTHON) setup.py -q build_ext --inplace
 	$(PYTHON) -m pytest -q -m 'gpu or kernels' tests/core tests/cuda tests/formats/test_layouts.py \
 		--ignore tests/core/test_distributions.py
+	$(PYTHON) -m pytest -q -m gpu tests/ops tests/hf
 	$(PYTHON) -m bench.ratios gpu
+	$(PYTHON) -m bench.gpu_model
 
 bench: dev
 	$(BIN)/python -m bench.ratios
 
 bench-model: dev
 	$(BIN)/python -m bench.end_to_end
+	$(BIN)/python -m bench.decoding
 
 asv: dev
 	$(BIN)/asv machine --yes

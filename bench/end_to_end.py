@@ -13,13 +13,12 @@ import torch
 from tqdm import tqdm
 
 import treespec.hf
-from bench.models import MODEL, encode, load, prompts
+from bench.models import MODEL, TokenTimes, encode, load, prompts
 from treespec import TreeShape, drafters
 
 LOOKUP_SETTINGS = [(2, 2), (5, 2), (8, 2), (8, 3), (11, 3)]  # tokens, longest n-gram
 KINDS = ["edit", "summary", "retrieval", "chat"]
 GROUPS = {**{kind: [kind] for kind in KINDS}, "grounded": KINDS[:3], "all": KINDS}
-BATCH = 4
 
 
 def plain(model, **options):
@@ -59,15 +58,15 @@ def measure(sides, batches, tokenizer, new_tokens):
     for turn, batch in enumerate(batches):
         inputs, texts = encode(tokenizer, batch), []
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            stats, start = treespec.hf.Stats(), perf_counter()
-            texts.append(
-                sides[name](**inputs, max_new_tokens=new_tokens, do_sample=False, stats=stats)
-            )
-            seconds = perf_counter() - start
+            stats, streamer, start = treespec.hf.Stats(), TokenTimes(), perf_counter()
+            options = {"max_new_tokens": new_tokens, "do_sample": False, "streamer": streamer}
+            texts.append(sides[name](**inputs, **options, stats=stats))
+            end = perf_counter()
             if not torch.equal(texts[-1], texts[0]):
                 raise SystemExit(f"{name} gave another text for {batch[0]['id']}")
             about = {"side": name, "id": batch[0]["id"], "kind": batch[0]["kind"]}
-            records.append({**about, "seconds": seconds, **asdict(stats)})
+            times = {"seconds": end - start, "decode_seconds": end - streamer.times[1]}
+            records.append({**about, **times, **asdict(stats)})
             progress.update()
     progress.close()
     return records
@@ -122,18 +121,12 @@ def main():
 
     (model, tokenizer), (stock, _) = load(options.model, True), load(options.model, False)
     chosen, sides = prompts(options.prompts)[:: options.every], single_sides(model, stock)
-    pair = {name: sides[name] for name in ("plain", "treespec")}
     if options.sides:
-        sides = pair | {name: sides[name] for name in options.sides if name != "batch"}
+        sides = {name: sides[name] for name in ("plain", "treespec", *options.sides)}
     records = measure(sides, [[prompt] for prompt in chosen], tokenizer, options.tokens)
     print_single(records)
     if options.save:
         options.save.write_text(json.dumps(records, indent=1))
-    if not options.sides or "batch" in options.sides:
-        batches = [chosen[at : at + BATCH] for at in range(0, len(chosen) - BATCH + 1, BATCH)]
-        batched = measure(pair, batches, tokenizer, options.tokens)
-        ratio = total(batched, "plain") / total(batched, "treespec")
-        print(f"Batch {BATCH}, treespec over plain: {ratio:.2f}x")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
-"""The models and prompts of the end-to-end benchmark."""
+"""The models and prompts of the benchmarks that decode."""
 
 import json
 from pathlib import Path
+from time import perf_counter
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -28,3 +29,16 @@ def encode(tokenizer, batch):
     return tokenizer.apply_chat_template(
         chats, add_generation_prompt=True, padding=True, return_tensors="pt"
     )
+
+
+class TokenTimes:
+    """A streamer that notes when the prompt comes, and then each new token."""
+
+    def __init__(self):
+        self.times = []
+
+    def put(self, tokens):
+        self.times.append(perf_counter())
+
+    def end(self):
+        pass

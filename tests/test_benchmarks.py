@@ -5,7 +5,10 @@ import itertools
 import pytest
 import torch
 
+from bench import gpu_model
 from bench.suite import accepting, building, gpu
+from tests.hf import tiny
+from treespec.hf import Stats, generate
 
 pytestmark = pytest.mark.large
 
@@ -27,3 +30,13 @@ def test_a_baseline_gives_our_result(kind):
 
 def test_the_step_in_torch_operations_gives_our_result():
     gpu.step_sides(batch=3, device="cpu", vocabulary=500, layers=2)  # which asserts it
+
+
+def test_the_gpu_model_benchmark_verifies_32_rows_for_each_token():
+    model, stats = gpu_model.random_model(tiny.SIZES | {"vocab_size": 99}, "cpu", None), Stats()
+    generate(
+        model, tiny.PROMPT, max_new_tokens=40, drafter=gpu_model.Wrong(), nodes=31, stats=stats
+    )
+    assert stats.passes == 40
+    assert stats.rows > 34 * 32
+    assert min(gpu_model.step_seconds(model, 20, new_tokens=8).values()) > 0

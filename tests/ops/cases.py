@@ -14,6 +14,7 @@ CASES = {
     "one row in a window": {"width": 1, "window": 5, "padded": True},
     "no groups": {"heads": 2},
     "many rows and keys": {"width": 40, "pasts": (0, 300, 63), "heads": 4},
+    "a long context": {"pasts": (512, 513, 700), "width": 4, "window": 600},
     "a window": {"window": 9},
     "a window shorter than the tree": {"window": 2},
     "a window of one": {"window": 1},

@@ -173,7 +173,7 @@ class _EqualWidths:
 
 def _urgency(remaining: Integers) -> Floats:
     """What each request's progress is worth. A call lasts as long as its slowest request."""
-    weights = (remaining / remaining.max()) ** 4.0
+    weights = (remaining / remaining.max()) ** 2.0
     return np.asarray(weights / weights.sum())
 
 

@@ -13,23 +13,25 @@ from torch import Tensor
 
 from treespec.ops._layout import Layout, Scoring, additive
 
+SHORT_CONTEXT = 512  # Up to here, masking the cached keys costs less than a segment of their own.
+
 
 def attend(query: Tensor, keys: Tensor, values: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
     (rows, heads, _), kv_heads = query.shape, keys.shape[1]
     group = heads // kv_heads
     folded = query.reshape(1, rows, kv_heads, group, -1).transpose(1, 2).flatten(2, 3)
-    out = query.new_zeros(1, rows, kv_heads, group, values.shape[-1])
-    spans = pairwise(layout.starts.tolist())
+    starts, parts = layout.starts.tolist(), []
+    spans = pairwise(starts)
     places = zip(spans, layout.first.tolist(), layout.past.tolist(), strict=True)
     for request, ((start, end), first, past) in enumerate(places):
         if start == end:
             continue
-        own, mixed = folded[:, :, start * group : end * group], None
+        own, mixed = folded.narrow(2, start * group, (end - start) * group), None
         for low, high, mask in _segments(layout, request, end - start, first, past):
             if mask is not None and len(mask) > 1:
                 mask = mask.repeat_interleave(group, 0)
-            seen = slice(request, request + 1), slice(None), slice(low, high)
-            part, part_sum = _attend_to(own, keys[seen], values[seen], mask, scoring)
+            seen = _slots(keys, request, low, high), _slots(values, request, low, high)
+            part, part_sum = _attend_to(own, *seen, mask, scoring)
             if mixed is None:
                 mixed, log_sum = part, part_sum
             else:
@@ -39,8 +41,18 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, layout: Layout, scoring:
         if scoring.sinks is not None:
             sinks = scoring.sinks.view(kv_heads, group).repeat(1, end - start)
             mixed *= (log_sum - sinks).sigmoid_()[..., None]
-        out[:, start:end] = mixed.unflatten(2, (-1, group)).transpose(1, 2)
-    return out.view(rows, heads, -1)
+        parts.append(mixed)
+    if starts[-1] < rows:
+        parts.append(query.new_zeros(1, kv_heads, (rows - starts[-1]) * group, values.shape[-1]))
+    out = torch.cat(parts, 2) if len(parts) > 1 else parts[0]
+    return out.view(kv_heads, rows, group, -1).transpose(0, 1).reshape(rows, heads, -1).contiguous()
+
+
+def _slots(buffer: Tensor, request: int, low: int, high: int) -> Tensor:
+    """``buffer[request : request + 1, :, low:high]`` in one operation."""
+    (_, heads, _, size), strides = buffer.shape, buffer.stride()
+    offset = buffer.storage_offset() + request * strides[0] + low * strides[2]
+    return buffer.as_strided((1, heads, high - low, size), strides, offset)
 
 
 def _segments(
@@ -58,9 +70,13 @@ def _segments(
     if rows == 1:
         yield oldest, past + 1, padding(oldest, past + 1)
         return
-    yield past, past + rows, layout.tree_mask[request, :rows, :rows]
+    tree_mask = layout.tree_mask[request, :rows, :rows]
     # The oldest keys leave the window one by one, as the rows get deeper.
     shared = min(past, max(oldest, past + rows - window))
+    if oldest == shared and past - shared <= SHORT_CONTEXT and layout.key_mask is None:
+        yield shared, past + rows, torch.constant_pad_nd(tree_mask, (past - shared, 0))
+        return
+    yield past, past + rows, tree_mask
     if oldest < shared:
         slots = torch.arange(oldest, shared, device=layout.depths.device)
         gone = slots <= layout.depths[request, :rows, None] + (past - window)

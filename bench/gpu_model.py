@@ -1,0 +1,76 @@
+"""A 32-row step of a random model of Qwen3-8B's size: ``python -m bench.gpu_model``.
+
+The baseline is a one-token step of `generate` with a static cache, which transformers compiles and
+replays as a CUDA graph. Both are the median time between two tokens, so they leave out the prefill
+and the captures. No draft is accepted, and the host's work between steps counts.
+"""
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, Qwen3Config
+
+import treespec.hf
+from bench.models import TokenTimes
+from treespec.drafters import Draft
+
+ROWS, GOAL = 32, 1.15
+QWEN3_8B = {
+    "vocab_size": 151_936,
+    "hidden_size": 4096,
+    "intermediate_size": 12_288,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+}
+
+
+class Wrong:
+    """A binary tree of tokens whose logits are 0, and so never the greatest."""
+
+    def start(self, prompt):
+        return self
+
+    def propose(self, nodes):
+        return Draft(list(range(ROWS)), [max(0, row - 1) // 2 for row in range(ROWS)])
+
+    def update(self, tree, accepted, logits):
+        pass
+
+
+def random_model(sizes, device, dtype):
+    with torch.device(device), torch.no_grad():
+        model = AutoModelForCausalLM.from_config(Qwen3Config(**sizes), dtype=dtype).eval()
+        model.lm_head.weight[:ROWS] = 0
+    return model
+
+
+def step_seconds(model, context, new_tokens=128):
+    """By side. Each side decodes twice, and the second call counts."""
+    prompt = torch.randint(ROWS, model.config.vocab_size, (1, context), device=model.device)
+    tree = {"drafter": Wrong(), "nodes": ROWS - 1}
+    sides = {
+        "static and compiled": (type(model).generate, {"cache_implementation": "static"}),
+        "treespec": (treespec.hf.generate, tree),
+        "treespec without graphs": (treespec.hf.generate, tree | {"cuda_graph": False}),
+    }
+    seconds = {}
+    for name, (decode, options) in 2 * list(sides.items()):
+        streamer = TokenTimes()
+        decode(model, prompt, max_new_tokens=new_tokens, streamer=streamer, **options)
+        seconds[name] = float(np.median(np.diff(streamer.times[1:])))
+    return seconds
+
+
+def main():
+    model = random_model(QWEN3_8B, "cuda", torch.bfloat16)
+    print(f"{torch.cuda.get_device_name()}; the goal for treespec is {GOAL}x")
+    for context in (512, 8192):
+        seconds = step_seconds(model, context)
+        for name, time in seconds.items():
+            ratio = time / seconds["static and compiled"]
+            print(f"{context:5} tokens, {name:24}{time * 1e3:7.2f} ms {ratio:5.2f}x")
+
+
+if __name__ == "__main__":
+    main()

@@ -45,7 +45,7 @@ test-gpu:
 	$(PYTHON) setup.py -q build_ext --inplace
 	$(PYTHON) -m pytest -q -m 'gpu or kernels' tests/core tests/cuda tests/formats/test_layouts.py \
 		--ignore tests/core/test_distributions.py
-	$(PYTHON) -m pytest -q -m gpu tests/ops tests/hf
+	$(PYTHON) -m pytest -q -m gpu tests/ops tests/hf tests/heads
 	$(PYTHON) -m bench.ratios gpu
 	$(PYTHON) -m bench.gpu_model
 
@@ -71,6 +71,7 @@ $(BIN)/python:
 
 $(VENV)/.hf $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q torch==2.13.0 Cython 'setuptools>=77' -e '.[$*]'
+	$(if $(filter dev,$*),$(BIN)/pip install -q --no-deps speculators==0.9.0 hs-connectors==0.9.0)
 	touch $@ $(VENV)/.built
 
 $(VENV)/.built: $(SOURCES)

@@ -20,7 +20,7 @@ def load(name, prepacked):
 
 
 def prompts(purpose):
-    """Those to "tune" on, or those to "report" on."""
+    """Those to "tune" on, those to "report" on, or more open "chat" to report on."""
     return json.loads((Path(__file__).parent / "prompts" / f"{purpose}.json").read_text())
 
 

@@ -7,7 +7,19 @@ import pytest
 
 import treespec
 
-LAYERS = ["cli", "hf", "decode", "ops", "drafters", "formats", "planning", "core", "cuda"]
+LAYERS = [
+    "cli",
+    "hf",
+    "heads",
+    "modeling",
+    "decode",
+    "ops",
+    "drafters",
+    "formats",
+    "planning",
+    "core",
+    "cuda",
+]
 
 
 @pytest.mark.parametrize("layer", LAYERS)

@@ -110,7 +110,6 @@ class BatchOracle:
 
     def prefill(self, tokens, output, state):
         self.emitted, self.error = torch.ones_like(state.root), torch.zeros_like(state.root).float()
-        tokens = tokens[:, -output.hidden_states[0].shape[1] :]
         self.check(tokens, output, slice(-1, None), torch.ones_like(tokens, dtype=torch.bool))
 
     def propose(self, state, *, out):

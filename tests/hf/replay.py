@@ -12,7 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from treespec import Accepted, Tree
-from treespec.decode import _acceptance, _cache, _cuda_graph, _step
+from treespec.decode import _acceptance, _cache, _cuda_graph, _growth, _step
+from treespec.heads import _dflash, _drafting, _head
 from treespec.hf import _draft_model
 
 aten = torch.ops.aten
@@ -21,7 +22,11 @@ CORE_CALLS = {
     _step: ["prune"],
     _acceptance: ["_argmax", "accept", "accept_greedy", "accept_sampled", "truncate"],
     _cache: ["attention_mask", "compact_kv"],
-    _draft_model: ["prune", "Tree"],
+    _growth: ["prune", "Tree"],
+    _draft_model: ["Tree"],
+    _drafting: ["Tree"],
+    _head: ["Tree"],
+    _dflash: ["Tree", "best_first"],
 }
 
 

@@ -13,7 +13,7 @@ from treespec.decode import _cache
 from treespec.decode._cache import LayerGroup
 from treespec.decode._loop import Loop
 from treespec.hf import _decoding, generate
-from treespec.hf._attention import OwnAttention, TreeAttention
+from treespec.modeling._attention import OwnAttention, TreeAttention
 
 
 def decode_one_short_and_one_long(family):

@@ -14,7 +14,7 @@ from treespec.decode import _cuda_graph, _step
 from treespec.decode._loop import Loop
 from treespec.decode._offers import Offers
 from treespec.hf import _decoding, _target, generate
-from treespec.hf._attention import OwnAttention
+from treespec.modeling._attention import OwnAttention
 
 pytestmark = pytest.mark.filterwarnings("error:treespec decodes without CUDA graphs")
 

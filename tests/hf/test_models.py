@@ -10,7 +10,7 @@ from tests.hf import tiny
 from tests.hf.comparing import hedging
 from tests.hf.tiny import BATCH, PROMPT
 from treespec.hf import _decoding, generate, prepack
-from treespec.hf._attention import OwnAttention
+from treespec.modeling._attention import OwnAttention
 
 
 def test_compiled_models():

@@ -6,7 +6,7 @@ from tests.hf import tiny
 from tests.hf.tiny import PROMPT, Recorder
 from treespec import TreeShape, drafters
 from treespec.hf import _probe, generate
-from treespec.hf._attention import OwnAttention, TreeAttention
+from treespec.modeling._attention import OwnAttention, TreeAttention
 
 
 def assert_refused(model, cause, error=ValueError, works=False, **options):

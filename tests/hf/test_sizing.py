@@ -29,12 +29,13 @@ def simulate(cost, truth, stated, draft_time=0.0, steps=400):
     tokens, time, widths = 0, 0.0, []
     for step in range(steps):
         nodes = sizing.budget()
-        _, chances = calibration.rate(chain, logprobs, np.array([nodes]), 2, ())
+        sources = np.zeros(logprobs.shape, np.uint8)
+        _, chances = calibration.rate(chain, logprobs, sources, np.array([nodes]), 2, ())
         size = sizing.choose(Offer(chances, chain.depths, remaining, room=64), PACKED)
         widths.append(size.rows)
         right = rng.geometric(1 - truth) - 1
         emitted = ([1] * right + [0])[: widths[-1]]
-        calibration.record(chain, logprobs, [emitted if nodes else []])
+        calibration.record(chain, logprobs, sources, [emitted if nodes else []])
         load = (1 + step / steps) * rng.lognormal(0, 0.08) * (5 if rng.random() < 0.01 else 1)
         spent = cost(widths[-1]), draft_time * bool(nodes)
         sizing.record(size, len(emitted), *np.multiply(spent, load))

@@ -101,3 +101,11 @@ class Case:
             query = packed(self.query.transpose(1, 2))
             found = attend(query, self.keys, self.values, layout, self.scoring)
             self.check(found, packed(self.expected()))
+        # The last rows alone, as when a tree grows by a level.
+        last = slice(None), slice(-1 - width // 3, None)
+        query = self.query.transpose(1, 2)[last]
+        starts = torch.arange(len(query) + 1, device=query.device) * query.shape[1]
+        own = depths[last].contiguous(), tree_mask[last].contiguous()
+        layout = Layout(starts, self.past, first, *own, key_mask, self.window)
+        found = attend(query.flatten(0, 1), self.keys, self.values, layout, self.scoring)
+        self.check(found, self.expected()[last].flatten(0, 1))

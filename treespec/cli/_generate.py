@@ -2,7 +2,7 @@
 
 import os
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import SUPPRESS, ArgumentParser, Namespace
 from time import perf_counter
 from typing import Any
 
@@ -18,7 +18,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     source.add_argument("prompt", nargs="?", help="the prompt; standard input if left out or -")
     source.add_argument("--file", help="read the prompt from this file")
     add("--model", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)")
-    add("--draft-model", help="draft with this smaller model, which has the same tokenizer")
+    drafts = parser.add_mutually_exclusive_group().add_argument
+    drafts("--drafter", help="a trained head's hub name or folder, or mtp for the model's own")
+    drafts("--draft-model", help="draft with this smaller model, which has the same tokenizer")
+    # Scripts may use these abbreviations, which --drafter would make ambiguous.
+    drafts("--dr", "--dra", "--draf", "--draft", dest="draft_model", help=SUPPRESS)
     add("--device", default="cpu", help="a torch device (default: %(default)s)")
     add("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
     add("--raw", action="store_true", help="continue the text, without the chat template")
@@ -112,6 +116,8 @@ def run(options: Namespace) -> int:
         load(options.model),
         transformers.AutoTokenizer.from_pretrained(options.model),
     )
+    if options.drafter is not None:
+        own["drafter"] = hf.load_drafter(options.drafter, model)
     if options.draft_model:
         drafts_with = transformers.AutoTokenizer.from_pretrained(options.draft_model)
         if not drafts_with.get_vocab().items() <= tokenizer.get_vocab().items():

@@ -87,9 +87,11 @@ class LayerGroup:
     def layout(self, tree: Tree, rows: Rows, past: Tensor) -> Layout:
         """For `tree_attention`."""
         tree_mask = attention_mask(tree, dtype=self.dtype, window=self.window)
+        depths, tree_mask = (
+            each[:, -rows.width :].contiguous() for each in (tree.depths, tree_mask)
+        )
         starts, past, depths, tree_mask = (
-            each.to(self.device)
-            for each in (rows.starts, past - self.first, tree.depths, tree_mask)
+            each.to(self.device) for each in (rows.starts, past - self.first, depths, tree_mask)
         )
         return Layout(
             starts, past, self._first_real, depths, tree_mask, self._key_mask, self.window

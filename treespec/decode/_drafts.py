@@ -1,15 +1,15 @@
 """Bringing either kind of drafter's trees to the host, where each step is sized."""
 
 import math
-from typing import Any, NamedTuple, Protocol, TypeGuard
+from typing import Any, Protocol, TypeGuard
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from treespec.core._accepted import Accepted
 from treespec.core._prune import prune
 from treespec.core._tree import Tree
+from treespec.decode._candidates import Candidates, merge
 from treespec.decode._graphs import Graphs
 from treespec.decode._protocols import BatchDrafter, Output, State
 from treespec.decode._step import Result, Step
@@ -18,18 +18,10 @@ from treespec.drafters._protocol import Drafter, Drafting
 from treespec.drafters._request import TOP_LOGITS, Request
 
 
-class Candidates(NamedTuple):
-    """``[B, width]`` arrays on the host."""
-
-    tokens: NDArray[np.int64]
-    parents: NDArray[np.int64]
-    logprobs: NDArray[np.float32]  # as the drafter states them
-
-
 class Drafts(Protocol):
     def start(self, prompts: torch.Tensor, output: Output, state: State) -> None: ...
 
-    def prepare(self, nodes: int) -> None:
+    def prepare(self, nodes: int, cost: float) -> None:
         """The host's work before every step, even one with no drafts."""
 
     def propose(self, nodes: int) -> Candidates: ...
@@ -45,16 +37,24 @@ def is_batch_drafter(drafter: object) -> TypeGuard[BatchDrafter]:
 
 
 def drafts_for(drafter: Any, step: Step, graphs: Graphs, texts: Texts) -> Drafts:
-    if is_batch_drafter(drafter):
-        return BatchDrafts(step, graphs)
-    return RequestDrafts(drafter, step, graphs, texts)
+    if not is_batch_drafter(drafter):
+        return RequestDrafts(drafter, step, graphs, texts)
+    if isinstance(drafter, ManagedDrafter) and drafter.lookup is not None:
+        return MergedDrafts(
+            BatchDrafts(step, graphs), RequestDrafts(drafter.lookup, step, graphs, texts)
+        )
+    return BatchDrafts(step, graphs)
 
 
-class GrowingDrafter:
-    """A BatchDrafter with buffers that grow, which it cannot do inside a step."""
+class ManagedDrafter:
+    """A BatchDrafter of our own, which also gets a turn on the host, to grow its buffers."""
 
-    def reserve(self, nodes: int) -> bool:
-        """Comes before every step, with its budget. Returns whether the graphs are now stale."""
+    lookup: Drafter | None = None  # whose guesses join its trees
+
+    def prepare(self, nodes: int, cost: float) -> bool:
+        """Comes before every step, with its budget, and the tokens that the last drafting's time
+        was worth. Returns whether the graphs are now stale.
+        """
         raise NotImplementedError
 
 
@@ -66,8 +66,8 @@ class BatchDrafts:
     def start(self, prompts: torch.Tensor, output: Output, state: State) -> None:
         self.drafter.prefill(prompts.to(state.root.device), output, state)
 
-    def prepare(self, nodes: int) -> None:
-        if isinstance(self.drafter, GrowingDrafter) and self.drafter.reserve(nodes):
+    def prepare(self, nodes: int, cost: float) -> None:
+        if isinstance(self.drafter, ManagedDrafter) and self.drafter.prepare(nodes, cost):
             self.graphs.clear()
 
     def propose(self, nodes: int) -> Candidates:
@@ -76,7 +76,7 @@ class BatchDrafts:
         logprobs = self.step.logprobs.cpu().numpy().copy()
         # A token that no tree can hold becomes one that no model has, and so is dropped.
         tokens = np.where(tree.tokens >> 32 == 0, tree.tokens, 2**32 - 1)
-        return Candidates(tokens, tree.parents.copy(), logprobs)
+        return Candidates(tokens, tree.parents.copy(), logprobs, np.zeros(tokens.shape, np.uint8))
 
     def learn(self, result: Result, accepted: Accepted, emitted: list[list[int]]) -> None:
         """The step has called `commit`."""
@@ -96,14 +96,12 @@ class RequestDrafts:
             prompt = rows[at, real[at] != 0].tolist()
             self.draftings[at] = self.drafter.start(prompt + self.texts.by_request[at])
 
-    def prepare(self, nodes: int) -> None:
+    def prepare(self, nodes: int, cost: float) -> None:
         pass
 
     def propose(self, nodes: int) -> Candidates:
         batch, width = self.step.logprobs.shape
-        parents = np.tile(np.arange(width), (batch, 1))
-        found = Candidates(np.zeros_like(parents), parents, np.zeros(parents.shape, np.float32))
-        padding = self.texts.padding_requests()
+        found, padding = Candidates.roots(batch, width), self.texts.padding_requests()
         for at, remaining in enumerate(self.texts.remaining()):
             if remaining > 1 and at not in padding:
                 rows = _read(self.draftings[at].propose(nodes), self.step.target.vocabulary, width)
@@ -129,6 +127,26 @@ class RequestDrafts:
                 drafting.update(
                     tree, path, logits[own].clone() if self.graphs.enabled else logits[own]
                 )
+
+
+class MergedDrafts:
+    def __init__(self, head: Drafts, lookup: Drafts) -> None:
+        self.parts = head, lookup
+
+    def start(self, prompts: torch.Tensor, output: Output, state: State) -> None:
+        for part in self.parts:
+            part.start(prompts, output, state)
+
+    def prepare(self, nodes: int, cost: float) -> None:
+        for part in self.parts:
+            part.prepare(nodes, cost)
+
+    def propose(self, nodes: int) -> Candidates:
+        return merge(*(part.propose(nodes) for part in self.parts))
+
+    def learn(self, result: Result, accepted: Accepted, emitted: list[list[int]]) -> None:
+        for part in self.parts:
+            part.learn(result, accepted, emitted)
 
 
 def _read(draft: Any, vocabulary: int, width: int) -> tuple[Any, Any, Any]:

@@ -10,7 +10,7 @@ from treespec.core._tree import Tree
 from treespec.decode._acceptance import acceptance_for
 from treespec.decode._chains import feed_chains
 from treespec.decode._devices import wait_for
-from treespec.decode._drafts import drafts_for, is_batch_drafter
+from treespec.decode._drafts import BatchDrafts, drafts_for, is_batch_drafter
 from treespec.decode._graphs import Graphs
 from treespec.decode._offers import Offers
 from treespec.decode._protocols import BatchDrafter, Output, State, Target
@@ -82,7 +82,7 @@ class Loop:
     def _take_step(self) -> None:
         watch, live = self.watch, self.live
         drafted_before, nodes = self.stats.draft_seconds, self.sizing.budget()
-        self.drafts.prepare(nodes)
+        self.drafts.prepare(nodes, self.sizing.drafting_cost)
         unseen = nodes > 0 and self._drafts_stay_on_device()
         candidates = self.drafts.propose(nodes) if nodes and not unseen else None
         steady = candidates is None or self.graphs.was_steady
@@ -115,7 +115,7 @@ class Loop:
     def _drafts_stay_on_device(self) -> bool:
         """With no size to choose, a graph can hold the drafting too."""
         fixed = not isinstance(self.sizing, AdaptiveSize)
-        return fixed and self.step.drafter is not None and self._is_one_graph()
+        return fixed and isinstance(self.drafts, BatchDrafts) and self._is_one_graph()
 
     def _is_one_graph(self) -> bool:
         return self.graphs.enabled and self.acceptance.in_graph

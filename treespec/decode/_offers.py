@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from treespec.core._tree import Tree
-from treespec.decode._drafts import Candidates
+from treespec.decode._candidates import Candidates
 from treespec.decode._sizing import Offer
 from treespec.decode._step import Step
 from treespec.decode._texts import Texts
@@ -29,7 +29,7 @@ class Offers:
         candidates.tokens[padding], candidates.parents[padding] = rules.pad or 0, (rows - 1).clip(0)
         trees = Tree(candidates.tokens, candidates.parents)
         logprobs, chances = self.calibration.rate(
-            trees, candidates.logprobs, remaining - 1, self.step.target.vocabulary, rules.end_tokens
+            trees, *candidates[2:], remaining - 1, self.step.target.vocabulary, rules.end_tokens
         )
         for at in padding:
             logprobs[at], chances[at] = 0, rows < remaining[at]
@@ -46,4 +46,4 @@ class Offers:
         if self._rated is not None:
             trees, candidates, padding = self._rated
             real = [[] if at in padding else tokens for at, tokens in enumerate(emitted)]
-            self.calibration.record(trees, candidates.logprobs, real)
+            self.calibration.record(trees, *candidates[2:], real)

@@ -46,8 +46,7 @@ class Output:
     def hidden_states(self) -> tuple[Tensor, ...]:
         """``[B, N, H]`` for each of the drafter's `layers`, in their order.
 
-        After the prefill, N counts the prompt's last tokens that were in its last pass: all of
-        them, unless some were cached already or the prefill went by chunks.
+        After the prefill, N counts the prompt's tokens that were not cached already.
         """
         return tuple(map(self._by_request, self._hidden_states))
 

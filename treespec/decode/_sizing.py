@@ -69,6 +69,7 @@ class Batching:
 class FixedSize:
     def __init__(self, nodes: int) -> None:
         self.nodes = nodes
+        self.drafting_cost = 0.0  # the tokens that a step's drafting time is worth, if timed
 
     def budget(self) -> int:
         """The nodes to ask the drafter for."""
@@ -106,6 +107,8 @@ class AdaptiveSize(FixedSize):
         trust = min(1, (PRIOR_WEIGHT + self.gained) / (PRIOR_WEIGHT + self.promised))
         best = int(speedups(1 + trust * options.gains, times + self.draft_seconds, 1).argmax())
         self.plain_seconds, self.expected = times[0], options.expected[best]
+        share = self.draft_seconds / (times[best] + self.draft_seconds)
+        self.drafting_cost = share * (1 + trust * options.gains[best])
         return batching.size(options.budget(best), offer)
 
     def record(self, size: Size, gain: float, verify: float | None, draft: float) -> None:

@@ -111,6 +111,9 @@ class Texts:
             self.streamer.put(torch.tensor(column, device="cpu"))
             self._streamed += 1
 
+    def sequences(self, prompts: Tensor) -> Tensor:
+        return torch.cat([prompts, prompts.new_tensor(self.padded(), dtype=torch.long)], 1)
+
     def padded(self) -> list[list[Any]]:
         length = self.columns()
         return [text + [self.rules.pad] * (length - len(text)) for text in self.by_request]

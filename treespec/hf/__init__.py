@@ -12,7 +12,16 @@ except ModuleNotFoundError as error:
 
 from treespec.decode import BatchDrafter
 from treespec.hf._draft_model import ModelDrafter
+from treespec.hf._heads import load_drafter
 from treespec.hf._prepack import prepack
 from treespec.hf._stats import Stats
 
-__all__ = ["BatchDrafter", "ModelDrafter", "Stats", "generate", "prepack", "tree_decoding"]
+__all__ = [
+    "BatchDrafter",
+    "ModelDrafter",
+    "Stats",
+    "generate",
+    "load_drafter",
+    "prepack",
+    "tree_decoding",
+]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from treespec.core._topology import Topology
 from treespec.decode import _cuda_graph
 from treespec.decode._devices import HOST, state_device, wait_for
 from treespec.decode._drafts import is_batch_drafter
@@ -17,13 +18,14 @@ from treespec.decode._protocols import Output, State
 from treespec.decode._sizing import AdaptiveSize, FixedSize
 from treespec.decode._stats import Stats, Stopwatch
 from treespec.decode._texts import Texts
-from treespec.hf._cache import BorrowedCache, layer_windows
 from treespec.hf._draft_model import BatchModelDrafter, ModelDrafter
+from treespec.hf._heads import HeadDrafter
 from treespec.hf._probe import target_attention
 from treespec.hf._ranks import Ranks
 from treespec.hf._records import record_of
 from treespec.hf._support import has_foreign_hooks
 from treespec.hf._target import ModelTarget, hidden_state_options
+from treespec.modeling._cache import BorrowedCache, layer_windows
 from treespec.planning._timing import CostCurve
 
 
@@ -32,6 +34,7 @@ class Options:
     """treespec's own options, checked."""
 
     drafter: Any
+    shape: Topology | None
     nodes: int | None
     seeds: list[int]  # as int64
     cuda_graph: bool | None
@@ -82,6 +85,9 @@ def decode(
         for each in ([cache.length - 1] * len(root), texts.remaining(), options.seeds)
     )
     state = State(root, past, position, remaining, seed, None if mask is None else mask.to(device))
+    head = drafter if isinstance(drafter, HeadDrafter) else None
+    if head is not None:
+        drafter = head._begin(cache, input_ids, options.shape, captured)
     target = ModelTarget(model, cache, state, attention, captured=captured, layers=layers)
     watch.lap("prefill")
 
@@ -103,6 +109,8 @@ def decode(
         loop.run()
         if config.return_dict_in_generate or getattr(returned, "_is_user_defined", False):
             loop.catch_up()
+            if head is not None:
+                head._remember(cache, drafter, texts.sequences(input_ids))
     finally:
         cache.give_back(min(loop.lengths))
 
@@ -120,6 +128,26 @@ def _prefill(
     model: Any, input_ids: Tensor, config: Any, inputs: dict[str, Any], layers: Sequence[int]
 ) -> Output:
     inputs = inputs | hidden_state_options(layers) | {"use_cache": True}
-    outputs = model._prefill(input_ids, config, inputs)
+    length, step, states = input_ids.shape[1], config.prefill_chunk_size, []
+    mask, ends = inputs.get("attention_mask"), [length]
+    if layers and step:  # transformers would give the last chunk's hidden states alone.
+        cached = int(inputs["cache"].get_seq_length()) - (
+            0 if mask is None else mask.shape[1] - length
+        )
+        ends[:0] = range(max(0, cached) + step, length, step)
+    for end in ends:
+        whole = inputs if end == length else _up_to(inputs, end - length, input_ids)
+        outputs = model._prefill(input_ids[:, :end], config, dict(whole))
+        states.append([outputs.hidden_states[at] for at in layers])
     wait_for(outputs.logits.device)
-    return Output(outputs.logits[:, -1:], tuple(outputs.hidden_states[at] for at in layers))
+    joined = (torch.cat(each, 1) if each[1:] else each[0] for each in zip(*states, strict=True))
+    return Output(outputs.logits[:, -1:], tuple(joined))
+
+
+def _up_to(inputs: dict[str, Any], end: int, input_ids: Tensor) -> dict[str, Any]:
+    mask = inputs.get("attention_mask")
+    mask = torch.ones_like(input_ids) if mask is None else mask
+    return inputs | {
+        "attention_mask": mask[:, :end],
+        "position_ids": inputs["position_ids"][:, :end],
+    }

@@ -1,7 +1,7 @@
 """Drafting with a smaller model that has the target's tokenizer."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,22 +9,21 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from treespec.core._accepted import Accepted
-from treespec.core._prune import prune
-from treespec.core._results import Pruned
 from treespec.core._shape import TreeShape
 from treespec.core._topology import Topology, in_choice_order
 from treespec.core._tree import Tree
 from treespec.decode._chains import chain_parents, feed_chains
 from treespec.decode._devices import HOST
-from treespec.decode._drafts import GrowingDrafter
+from treespec.decode._drafts import ManagedDrafter
+from treespec.decode._growth import Frontier, Shaped, grow
 from treespec.decode._protocols import State
 from treespec.drafters._drafters import as_topology
 from treespec.drafters._protocol import Draft, Drafting
-from treespec.hf._attention import OwnAttention, TreeAttention
-from treespec.hf._cache import BorrowedCache, layer_windows
 from treespec.hf._probe import takes_tree_attention
 from treespec.hf._support import check_model, unwrapped
 from treespec.hf._target import ModelTarget, position_limit
+from treespec.modeling._attention import OwnAttention, TreeAttention
+from treespec.modeling._cache import BorrowedCache, layer_windows
 
 LONGEST_BACKLOG = 128  # tokens that the draft model has not read, as while it rests
 
@@ -47,18 +46,7 @@ class ModelDrafter:
         return _Request(BatchModelDrafter(self, captured=False), prompt)
 
 
-class _Level(NamedTuple):
-    """The pass that fills one depth."""
-
-    branches: Tensor  # the rows above it that have children, and so go through the model
-    parents: Tensor  # theirs, among themselves
-    rows: slice  # the depth's own
-    sources: Tensor  # for each of those, its parent among the branches
-    ranks: Tensor
-    top: int
-
-
-class BatchModelDrafter(GrowingDrafter):
+class BatchModelDrafter(ManagedDrafter):
     """A ModelDrafter's work on one call. Between steps, its cache holds text alone."""
 
     layers: tuple[int, ...] = ()
@@ -70,9 +58,8 @@ class BatchModelDrafter(GrowingDrafter):
 
     def prefill(self, tokens: Tensor, output: object, state: State) -> None:
         length = tokens.shape[1]
-        self.levels = _levels(self.topology, state.root.device)
-        self.parents = state.root.new_tensor(self.topology.parents)
-        self.chain_width = 1 + len(self.levels)  # A step emits no more.
+        self.plan = Shaped(self.topology, state.root.device)
+        self.chain_width = 1 + self.plan.depth  # A step emits no more.
         # Tokens not yet cached, of which the root is the last.
         self.pending = state.root[:, None].repeat(1, LONGEST_BACKLOG + 2 * self.chain_width)
         self.counts, self.fed = torch.ones_like(state.root), torch.zeros_like(state.root)
@@ -101,7 +88,7 @@ class BatchModelDrafter(GrowingDrafter):
         borrowed.release_source()
         self.target = ModelTarget(model, borrowed, self.own, attention, captured=self.captured)
 
-    def reserve(self, nodes: int) -> bool:
+    def prepare(self, nodes: int, cost: float = 0) -> bool:
         target, earlier = self.target, self.depth
         if target is None:
             return False
@@ -117,12 +104,12 @@ class BatchModelDrafter(GrowingDrafter):
             moved, counts = self._catch_up(target, lengths, counts), [1] * len(counts)
         if not nodes:
             return moved
-        self.depth = min(nodes, sum(len(level.branches) <= free for level in self.levels))
+        self.depth = min(nodes, sum(size <= free for size in self.plan.sizes))
         self.width = self.chain_width if self.captured else max(counts)
         self.rows = sum(counts[at] for at in live) if target.packs and not self.captured else None
         self.live = len(live) if self.rows else len(counts)
         # One span of slots serves all passes: from the shortest cache to the last branch.
-        widest = len(self.levels[self.depth - 1].branches) if self.depth else 1
+        widest = self.plan.sizes[self.depth - 1] if self.depth else 1
         reach = max(self.width, max(ends) - 1 + widest - max(lengths))
         moved |= target.reserve(lengths, list(range(len(lengths))), reach)
         return moved or self.depth != earlier
@@ -136,20 +123,7 @@ class BatchModelDrafter(GrowingDrafter):
         return feed_chains(target, self.own, lengths, chains)
 
     def propose(self, state: State, *, out: Tree) -> Tensor:
-        tokens = state.root[:, None].repeat(1, len(self.parents))
-        logprobs = torch.zeros_like(tokens, dtype=torch.float32)
-        levels = [] if self.target is None else self.levels[: self.depth]
-        for level in levels:
-            logits = self._after_text() if level is levels[0] else self._after(level, tokens)
-            best = logits.float().log_softmax(-1).topk(min(level.top, logits.shape[-1]))
-            values, indices = (each.to(tokens.device) for each in best)
-            places = slice(None), level.sources, level.ranks.clamp(max=values.shape[-1] - 1)
-            logprobs[:, level.rows], tokens[:, level.rows] = values[places], indices[places]
-        size = levels[-1].rows.stop if levels else 1
-        drafted = Tree(tokens[:, :size], self.parents[:size].expand(len(tokens), -1))
-        kept = Pruned(out, torch.empty_like(out.tokens))
-        prune(drafted, logprobs[:, :size], nodes=out.width - 1, out=kept)
-        return logprobs.gather(1, kept.rows.clamp(min=0))
+        return grow(state.root, self._after, self.plan, self.depth * bool(self.target), out)
 
     def _after_text(self) -> Tensor:
         """The logits after the roots, ``[B, 1, V]``."""
@@ -159,10 +133,12 @@ class BatchModelDrafter(GrowingDrafter):
         last = (self.counts - 1).to(logits.device)
         return logits[torch.arange(len(last), device=last.device), last][:, None]
 
-    def _after(self, level: _Level, tokens: Tensor) -> Tensor:
-        parents = level.parents.expand(len(tokens), -1)
-        rows = self.live * len(level.branches)
-        return self._run(tokens[:, level.branches], parents, self.counts - 1, rows)
+    def _after(self, frontier: Frontier) -> Tensor:
+        if not frontier.depth:
+            return self._after_text()
+        rows = self.live * frontier.tokens.shape[1]
+        logits = self._run(frontier.tokens, frontier.parents, self.counts - 1, rows)
+        return logits[:, -frontier.width :]
 
     def _run(self, tokens: Tensor, parents: Tensor, ahead: Tensor, rows: int | None) -> Tensor:
         assert self.target is not None
@@ -187,20 +163,6 @@ class BatchModelDrafter(GrowingDrafter):
         self.counts.add_(accepted.counts.clamp(max=self.chain_width))
 
 
-def _levels(topology: Topology, device: torch.device) -> list[_Level]:
-    parents, depths, levels = topology.parents, topology.depths, []
-    for depth in range(1, depths[-1] + 1):
-        rows = slice(*depths.searchsorted([depth, depth + 1]).tolist())
-        branches, ranks = np.unique(parents[1 : rows.stop]), topology.ranks[rows]
-        among_branches = (branches.searchsorted(parents[each]) for each in (branches, rows))
-        own, above, sources, places = (
-            torch.tensor(each, dtype=torch.long, device=device)
-            for each in (branches, *among_branches, ranks)
-        )
-        levels.append(_Level(own, above, rows, sources, places, int(ranks.max()) + 1))
-    return levels
-
-
 class _Request:
     """A batch of one, behind the protocol of `Drafting`."""
 
@@ -214,7 +176,7 @@ class _Request:
     def propose(self, nodes: int) -> Draft:
         if not nodes:
             return Draft(self.state.root.numpy().copy(), np.zeros(1, np.int64), np.zeros(1))
-        self.batch.reserve(nodes)
+        self.batch.prepare(nodes)
         tree = Tree.empty(self.batch.topology.width, batch=1, like=self.state.root)
         logprobs = self.batch.propose(self.state, out=tree)
         fields = tree.tokens, tree.parents, logprobs.double()
@@ -226,4 +188,4 @@ class _Request:
             self.state.root[0] = token
             path = Accepted([[0]], [[token]], [1]).to(self.state.root)
             self.batch.commit(None, path, None, None)
-            self.batch.reserve(0)
+            self.batch.prepare(0)

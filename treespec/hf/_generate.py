@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Sequence
 from contextlib import ExitStack
 from numbers import Integral
+from os import PathLike
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput
 from treespec.core._checks import checked_integer
 from treespec.core._choices import MAX_PATHS
 from treespec.core._shape import TreeShape
-from treespec.core._topology import Topology
+from treespec.core._topology import Topology, in_choice_order
 from treespec.decode._drafts import is_batch_drafter
 from treespec.decode._protocols import BatchDrafter
 from treespec.decode._stats import Stats
@@ -22,6 +23,7 @@ from treespec.drafters._drafters import Merged, as_topology
 from treespec.drafters._protocol import Drafter
 from treespec.hf._decoding import Options, decode
 from treespec.hf._draft_model import ModelDrafter
+from treespec.hf._heads import HeadDrafter, assistant_drafter, named_drafter
 from treespec.hf._ranks import Ranks
 from treespec.hf._rules import form_groups
 from treespec.hf._support import PLAIN_CACHES_ONLY, check_call, check_model, refuse, unwrapped
@@ -32,7 +34,7 @@ def generate(
     input_ids: Any = None,
     generation_config: Any = None,
     *,
-    drafter: Drafter | BatchDrafter | None = None,
+    drafter: Drafter | BatchDrafter | str | PathLike[str] | None = None,
     **options: Any,
 ) -> Any:
     """``model.generate`` with these arguments, and the same output from fewer forward passes.
@@ -88,7 +90,7 @@ def tree_decoding(
     stopping_criteria: Any,
     generation_config: Any,
     *,
-    drafter: Drafter | BatchDrafter | None = None,
+    drafter: Drafter | BatchDrafter | str | PathLike[str] | None = None,
     nodes: int | None = None,
     shape: TreeShape | Topology | None = None,
     seed: int | Sequence[int] | None = None,
@@ -100,7 +102,8 @@ def tree_decoding(
     """The decode loop, for ``custom_generate=`` in `model.generate` or a pipeline.
 
     By default a new `Merged` drafts, or a `ModelDrafter` given ``assistant_model=``, and each step
-    picks its own width. `nodes` fixes the budget of a step, and `shape` the whole tree. With
+    picks its own width. A name as the `drafter` goes to `load_drafter`.
+    `nodes` fixes the budget of a step, and `shape` the whole tree. With
     `seed`, one number or one a request, sampling runs on the device. `cuda_graph` is on by default
     on CUDA. `stats` is added to. `process_group` names the ranks that run one model together, where
     transformers did not shard it itself.
@@ -124,6 +127,7 @@ def tree_decoding(
             nodes = as_topology(shape).width - 1
         options = Options(
             drafter=drafter,
+            shape=None if shape is None else in_choice_order(as_topology(shape)),
             nodes=None if nodes is None else checked_integer(nodes, "nodes", 0, MAX_PATHS),
             seeds=_read_seeds(seed, len(input_ids)),
             cuda_graph=cuda_graph,
@@ -137,7 +141,7 @@ def tree_decoding(
         cleanup.enter_context(_more_compilations())
         decode(model, input_ids, generation_config, model_kwargs, texts, options)
 
-    sequences = torch.cat([input_ids, input_ids.new_tensor(texts.padded(), dtype=torch.long)], 1)
+    sequences = texts.sequences(input_ids)
     if not generation_config.return_dict_in_generate:
         return sequences
     fields: Any = {"sequences": sequences, "scores": groups[0].scores, "logits": groups[0].logits}
@@ -164,15 +168,22 @@ def _arguments_of_generate() -> dict[str, Any]:
 def _choose_drafter(
     model: Any, drafter: Any, assistant: Any, shape: TreeShape | Topology | None
 ) -> Any:
+    if drafter is None and assistant is None:
+        return Merged(shape)
     if drafter is None:
-        return Merged(shape) if assistant is None else ModelDrafter(assistant, shape)
-    if assistant is not None or shape is not None:
+        return assistant_drafter(assistant, model) or ModelDrafter(assistant, shape)
+    is_name = isinstance(drafter, str | PathLike)
+    if assistant is not None or not (shape is None or is_name or type(drafter) is HeadDrafter):
         raise ValueError("assistant_model and shape choose a drafter, so they cannot come with one")
+    if is_name:
+        return named_drafter(drafter, model)
+    if isinstance(drafter, HeadDrafter):
+        drafter._check_target(model)
     has_start = callable(getattr(drafter, "start", None))
     if isinstance(drafter, type) or not (has_start or is_batch_drafter(drafter)):
         raise TypeError(
-            "drafter must be an object with a start method, or with prefill, propose and commit, "
-            f"got {drafter!r}"
+            "drafter must be a head's name, or an object with a start method or with prefill, "
+            f"propose and commit, got {drafter!r}"
         )
     if not has_start:
         if not isinstance(layers := getattr(drafter, "layers", None), tuple | list):

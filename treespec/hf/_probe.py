@@ -12,11 +12,11 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from treespec.core._tree import Tree
 from treespec.decode._chains import feed_chains
 from treespec.decode._protocols import State
-from treespec.hf._attention import Attention, OwnAttention, TreeAttention
-from treespec.hf._cache import BorrowedCache, layer_windows
 from treespec.hf._records import record_of
 from treespec.hf._support import has_foreign_hooks, refuse
 from treespec.hf._target import ModelTarget, position_limit
+from treespec.modeling._attention import Attention, OwnAttention, TreeAttention
+from treespec.modeling._cache import BorrowedCache, layer_windows
 from treespec.ops._backends import is_fast_on
 
 KNOWN = {"gemma2", "gemma3_text", "gpt2", "llama", "mistral", "qwen2", "qwen3"}

@@ -15,6 +15,8 @@ class Record:
     probes: dict[Any, bool] = field(default_factory=dict)
     # The kinds of drafter with which graphs have failed.
     without_graphs: set[type] = field(default_factory=set)
+    # The last drafter that a call gave by name, after what it was loaded for.
+    named_head: tuple[Any, Any] | None = None
 
 
 _records: WeakKeyDictionary[Any, Record] = WeakKeyDictionary()

@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 from transformers import DynamicCache, DynamicLayer, StaticCache, StaticLayer
 from transformers.cache_utils import DynamicSlidingWindowLayer, StaticSlidingWindowLayer
 
-from treespec.hf._cache import layer_windows
 from treespec.hf._target import position_limit
+from treespec.modeling._cache import layer_windows
 
 MODEL_INPUTS = {"attention_mask", "position_ids", "cache", "use_cache", "logits_to_keep"}
 PLAIN_LAYERS = {
@@ -21,7 +21,7 @@ REFUSED_OPTIONS = {
     "output_hidden_states": "it keeps no hidden states",
     "prompt_lookup_num_tokens": "its own drafter looks up the prompt",
     "assistant_early_exit": "it drafts with drafter= or assistant_model=",
-    "use_mtp": "it drafts with drafter= or assistant_model=",
+    "use_mtp": 'it drafts with those layers given drafter="mtp"',
 }
 
 

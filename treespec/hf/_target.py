@@ -12,8 +12,8 @@ from treespec.core._tree import Tree
 from treespec.decode._protocols import Output, State
 from treespec.decode._rows import Rows
 from treespec.decode._sizing import WIDEST
-from treespec.hf._attention import Attention
-from treespec.hf._cache import BorrowedCache
+from treespec.modeling._attention import Attention
+from treespec.modeling._cache import BorrowedCache
 
 SPARE_SLOTS = 128
 SPARE_SLOTS_CAPTURED = 1024  # Each time the cache grows, every graph must be captured again.
@@ -86,7 +86,7 @@ class ModelTarget:
 
 
 def hidden_state_options(layers: Sequence[int]) -> dict[str, Any]:
-    return {"output_hidden_states": True} if layers else {}
+    return {"output_hidden_states": list(layers)} if layers else {}
 
 
 def position_limit(model: Any) -> int:

@@ -74,7 +74,7 @@ def triton_agrees(
         query.dtype,
         query.shape[1:],
         values.shape[1::2],
-        layout.depths.shape[1] > 1,
+        layout.tree_mask.shape[2] > 1,
     )
     key = *kind, *(each is None for each in switches)
     if key not in _verdicts:

@@ -64,19 +64,20 @@ def _segments(
         mask = layout.key_mask
         return None if mask is None else mask[request : request + 1, low:high]
 
-    window = layout.window or past + rows
+    size = rows + layout.tree_mask.shape[2] - layout.tree_mask.shape[1]  # of the tree
+    window = layout.window or past + size
     first = min(first, past)
     oldest = max(first, past - window + 1)
-    if rows == 1:
+    if size == 1:
         yield oldest, past + 1, padding(oldest, past + 1)
         return
-    tree_mask = layout.tree_mask[request, :rows, :rows]
+    tree_mask = layout.tree_mask[request, :rows, :size]
     # The oldest keys leave the window one by one, as the rows get deeper.
-    shared = min(past, max(oldest, past + rows - window))
+    shared = min(past, max(oldest, past + size - window))
     if oldest == shared and past - shared <= SHORT_CONTEXT and layout.key_mask is None:
-        yield shared, past + rows, torch.constant_pad_nd(tree_mask, (past - shared, 0))
+        yield shared, past + size, torch.constant_pad_nd(tree_mask, (past - shared, 0))
         return
-    yield past, past + rows, tree_mask
+    yield past, past + size, tree_mask
     if oldest < shared:
         slots = torch.arange(oldest, shared, device=layout.depths.device)
         gone = slots <= layout.depths[request, :rows, None] + (past - window)

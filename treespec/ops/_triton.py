@@ -20,11 +20,11 @@ LOWEST = tl.constexpr(-1e30)  # finite, so that a share with no visible key give
 
 
 # Sizes that change from call to call must not each compile a kernel.
-@triton.jit(do_not_specialize=["mask_request", "width", "slots", "window"])
+@triton.jit(do_not_specialize=["mask_request", "width", "size", "slots", "window"])
 def attend_share(
     query, keys, values, starts, pasts, firsts, depths, tree_mask, key_mask, parts, log_sums,
     query_row, query_head, key_request, key_head, key_slot, value_request, value_head, value_slot,
-    mask_request, width, slots, window, scale, softcap,
+    mask_request, width, size, slots, window, scale, softcap,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     DIM: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr, SHARES: tl.constexpr,
     WINDOWED: tl.constexpr, CAPPED: tl.constexpr, PADDED: tl.constexpr,
@@ -48,13 +48,13 @@ def attend_share(
     if WINDOWED:
         first = tl.maximum(first, past - window + 1)
         oldest = past - window + 1 + tl.load(depths + request * width + row, real, 0).to(tl.int32)
-    last = tl.minimum(past + rows, slots)
+    last = tl.minimum(past + rows + (size - width), slots)
     length = tl.cdiv(tl.cdiv(last - first, SHARES), BLOCK) * BLOCK
     low = first + share * length
     high = tl.minimum(low + length, last)
     keys += request * key_request + kv_head * key_head
     values += request * value_request + kv_head * value_head
-    mask_rows = tree_mask + (request * width + row) * width
+    mask_rows = tree_mask + (request * width + row) * size
 
     top = tl.full([TILE], LOWEST, tl.float32)
     total = tl.zeros([TILE], tl.float32)
@@ -113,7 +113,7 @@ def merge_shares(
 
 def attend(query: Tensor, keys: Tensor, values: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
     (rows, heads, key_dim), (requests, kv_heads, slots, value_dim) = query.shape, values.shape
-    width, group = layout.depths.shape[1], heads // kv_heads
+    (_, width, size), group = layout.tree_mask.shape, heads // kv_heads
     dim = max(16, triton.next_power_of_2(max(key_dim, value_dim)))
     # Longer lines take smaller tiles, to stay within every card's shared memory.
     block = max(16, min(64, 2**14 // (dim * query.element_size())))
@@ -130,7 +130,7 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, layout: Layout, scoring:
     attend_share[requests * kv_heads, tiles, shares](
         query, keys, values, *layout[:5], key_mask, parts, log_sums,
         *query.stride()[:2], *keys.stride()[:3], *values.stride()[:3], key_mask.stride(0),
-        width, slots, layout.window or 0, scoring.scale, scoring.softcap or 0.0,
+        width, size, slots, layout.window or 0, scoring.scale, scoring.softcap or 0.0,
         kv_heads, group, key_dim, value_dim, dim, tile, block, shares,
         layout.window is not None, scoring.softcap is not None, layout.key_mask is not None,
         num_warps=4, num_stages=2,

@@ -12,8 +12,15 @@ class Calibration:
         self,
         tree: Tree,
         stated: NDArray[np.float32],
+        sources: NDArray[np.uint8],
         max_depths: NDArray[np.int64],
         vocabulary: int,
         end_tokens: Container[int],
     ) -> tuple[NDArray[np.float32], NDArray[np.float64]]: ...
-    def record(self, tree: Tree, stated: NDArray[np.float32], emitted: list[list[int]]) -> None: ...
+    def record(
+        self,
+        tree: Tree,
+        stated: NDArray[np.float32],
+        sources: NDArray[np.uint8],
+        emitted: list[list[int]],
+    ) -> None: ...

@@ -2,7 +2,7 @@
 
 cimport cython
 from libc.math cimport INFINITY, exp, log
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint8_t
 
 from treespec.core._arrays cimport HOST
 from treespec.core._jobs cimport ts_below
@@ -13,6 +13,7 @@ import numpy as np
 
 cdef enum:
     BANDS = 9
+    SOURCES = 4
 
 
 cdef double[BANDS - 1] EDGES = [0.02, 0.05, 0.1, 0.2, 0.35, 0.55, 0.75, 0.9]  # between the bands
@@ -26,16 +27,17 @@ cdef struct Band:
 
 @cython.final
 cdef class Calibration:
-    """Each band of stated chances scales their odds by one factor.
+    """For each source of rows, each band of stated chances scales their odds by one factor.
 
-    Its methods take a batch of trees on the host, and each row's stated log-probability.
+    Its methods take a batch of trees on the host, and each row's stated log-probability and source.
     """
 
-    cdef Band bands[BANDS]
+    cdef Band bands[SOURCES][BANDS]
 
     def rate(
         self, Tree tree not None, const float[:, :] stated not None,
-        const int64_t[:] max_depths not None, int64_t vocabulary, end_tokens
+        const uint8_t[:, :] sources not None, const int64_t[:] max_depths not None,
+        int64_t vocabulary, end_tokens
     ):
         """Each row's corrected log-probability, and the chance of its whole path.
 
@@ -44,7 +46,7 @@ cdef class Calibration:
         """
         cdef int64_t request, row, parent, token
         cdef double chance
-        check_shape(tree, stated, max_depths.shape[0])
+        check_shape(tree, stated, sources, max_depths.shape[0])
         shape = tree.requests, tree.width
         logprob_array, chance_array = np.full(shape, -INFINITY, np.float32), np.zeros(shape)
         cdef float[:, ::1] logprobs = logprob_array
@@ -62,16 +64,20 @@ cdef class Calibration:
                     and ts_below(token, vocabulary)
                     and token not in end_tokens
                 ):
-                    chance = max(1e-30, self.corrected(chance_of(stated[request, row])))
+                    chance = chance_of(stated[request, row])
+                    chance = max(1e-30, self.corrected(chance, sources[request, row]))
                     logprobs[request, row] = log(chance)
                     chances[request, row] = max(1e-300, chances[request, parent] * chance)
         return logprob_array, chance_array
 
-    def record(self, Tree tree not None, const float[:, :] stated not None, list emitted not None):
+    def record(
+        self, Tree tree not None, const float[:, :] stated not None,
+        const uint8_t[:, :] sources not None, list emitted not None
+    ):
         """The emitted tokens show which children were right, even those that were not verified."""
         cdef int64_t request, row, child, token, reached
         cdef bint came_true
-        check_shape(tree, stated, len(emitted))
+        check_shape(tree, stated, sources, len(emitted))
         for request in range(tree.requests):
             row = 0
             for token in emitted[request]:
@@ -79,33 +85,34 @@ cdef class Calibration:
                 for child in range(row + 1, tree.width):
                     if tree.planes[PARENTS, request, child] == row:
                         came_true = not reached and tree.planes[TOKENS, request, child] == token
-                        self.count(chance_of(stated[request, child]), came_true)
+                        self.count(
+                            chance_of(stated[request, child]), sources[request, child], came_true)
                         reached = child if came_true else reached
                 if not reached:
                     break
                 row = reached
 
-    cdef double corrected(self, double chance) noexcept:
+    cdef double corrected(self, double chance, uint8_t source) noexcept:
         chance = min(chance, 0.995)
-        cdef Band* band = self.band_of(chance)
+        cdef Band* band = self.band_of(chance, source)
         cdef double hits = (PRIOR_WEIGHT + band.hits) / (PRIOR_WEIGHT + band.stated_hits)
         cdef double misses = (
             (PRIOR_WEIGHT + band.trials - band.hits)
             / (PRIOR_WEIGHT + band.trials - band.stated_hits))
         return chance * hits / (chance * hits + (1 - chance) * misses)
 
-    cdef void count(self, double chance, bint came_true) noexcept:
-        cdef Band* band = self.band_of(chance)
-        cdef double expected = self.corrected(chance)
+    cdef void count(self, double chance, uint8_t source, bint came_true) noexcept:
+        cdef Band* band = self.band_of(chance, source)
+        cdef double expected = self.corrected(chance, source)
         cdef double kept = 1 - expected * (1 - expected) / MEMORY
         band[0] = Band(
             kept * band.trials + 1, kept * band.hits + came_true, kept * band.stated_hits + chance)
 
-    cdef Band* band_of(self, double chance) noexcept:
+    cdef Band* band_of(self, double chance, uint8_t source) noexcept:
         cdef int index = 0
         while index < BANDS - 1 and EDGES[index] <= chance:
             index += 1
-        return &self.bands[index]
+        return &self.bands[source % SOURCES][index]
 
 
 cdef double chance_of(float logprob) noexcept:
@@ -113,10 +120,13 @@ cdef double chance_of(float logprob) noexcept:
     return exp(min(logprob, 0)) if logprob < INFINITY else 0
 
 
-cdef int check_shape(Tree tree, const float[:, :] stated, int64_t requests) except -1:
+cdef int check_shape(
+    Tree tree, const float[:, :] stated, const uint8_t[:, :] sources, int64_t requests
+) except -1:
     as_tree(tree, "tree")
     if tree.device != HOST or not (
-        stated.shape[0] == requests == tree.requests and stated.shape[1] == tree.width
+        stated.shape[0] == sources.shape[0] == requests == tree.requests
+        and stated.shape[1] == sources.shape[1] == tree.width
     ):
         raise ValueError("the trees must be on the host, and of the other arguments' shape")
     return 0

@@ -17,9 +17,12 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from treespec.core._tree import Tree
 from treespec.decode._cache import Buffers, LayerGroup
 from treespec.decode._rows import Rows
-from treespec.hf._cache import BorrowedCache
+from treespec.modeling._cache import BorrowedCache
 from treespec.ops._backends import attend
-from treespec.ops._layout import Scoring
+from treespec.ops._layout import Layout, Scoring
+
+# From a layer's index, and its ``[B, H, N, D]`` queries, keys and values, to ``[B, N, H, D]``.
+Attend = Callable[[int, Tensor, Tensor, Tensor, Scoring], Tensor]
 
 
 class Attention(Cache):
@@ -37,13 +40,21 @@ class Attention(Cache):
         return False
 
     def during(self, tree: Tree, rows: Rows, past: Tensor) -> Any:
-        """A context for one pass, which gives the model's `attention_mask`."""
+        """A context for one pass, which gives the model's `attention_mask`.
+
+        If `rows` is narrower than the tree, the tree's earlier rows are cached already.
+        """
         raise NotImplementedError
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
         return self.longest
 
-    def _write(self, layer: int, keys: Tensor, values: Tensor) -> Buffers:
+    def place(self, width: int, rows: Rows, past: Tensor) -> None:
+        """Says where `write` puts the rows, which are the last of trees of that width."""
+        first = past if width == rows.width else past + (width - rows.width)
+        self.places = [group.places(rows, first) for group in self.groups]
+
+    def write(self, layer: int, keys: Tensor, values: Tensor) -> Buffers:
         group, index = self.members[layer]
         buffers = self.groups[group].layers[index]
         for buffer, states in (buffers.keys, keys), (buffers.values, values):
@@ -77,7 +88,7 @@ class OwnAttention(Attention):
 
     @contextmanager
     def during(self, tree: Tree, rows: Rows, past: Tensor) -> Iterator[Any]:
-        self.places = [group.places(rows, past) for group in self.groups]
+        self.place(tree.width, rows, past)
         if self.captured:
             self.longest = past.max()
         kinds = {
@@ -85,7 +96,7 @@ class OwnAttention(Attention):
             for group, span in reversed(list(zip(self.groups, self.spans, strict=True)))
         }
         masks = {
-            kind: group.dense_mask(tree, past, span, self.mask_dtype)
+            kind: group.dense_mask(tree, past, span, self.mask_dtype)[:, :, -rows.width :]
             for kind, (group, span) in kinds.items()
         }
         yield masks if len(masks) > 1 else masks.popitem()[1]
@@ -94,7 +105,7 @@ class OwnAttention(Attention):
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
         span = self.spans[self.members[layer_idx][0]]
-        return self._write(layer_idx, key_states, value_states).between(*span)
+        return self.write(layer_idx, key_states, value_states).between(*span)
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         start, end = self.spans[self.members[layer_idx][0]]
@@ -108,17 +119,21 @@ class TreeAttention(Attention):
 
     @contextmanager
     def during(self, tree: Tree, rows: Rows, past: Tensor) -> Iterator[Any]:
-        _intercept_attention()
-        self.places = [group.places(rows, past) for group in self.groups]
-        self.layouts = [group.layout(tree, rows, past) for group in self.groups]
+        self.place(tree.width, rows, past)
+        self.layouts = [self.layout(group, tree, rows, past) for group in self.groups]
         self.longest = past.max()
-        outer = _thread.attention
-        _thread.attention, _thread.in_pass = self, True
-        try:
-            # A mask over no keys marks our calls, and breaks any layer that attends by itself.
-            yield torch.empty(1, 1, 1, 0, dtype=self.mask_dtype, device=self.groups[0].device)
-        finally:
-            _thread.attention, _thread.in_pass = outer, outer is not None
+        with intercepted(self._attend, self.mask_dtype, self.groups[0].device) as mask:
+            yield mask
+
+    def layout(self, group: LayerGroup, tree: Tree, rows: Rows, past: Tensor) -> Layout:
+        return group.layout(tree, rows, past)
+
+    def _attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
+    ) -> Tensor:
+        keys, values, _ = self.write(layer, key, value)
+        out = attend(_by_row(query), keys, values, self.layouts[self.members[layer][0]], scoring)
+        return out.view(len(query), -1, *out.shape[1:])
 
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
@@ -133,11 +148,24 @@ class _Layer(DynamicLayer):
 
 
 class _Thread(local):
-    attention: TreeAttention | None = None
+    attend: Attend | None = None
     in_pass = False  # All that compiled code depends on.
 
 
 _thread = _Thread()
+
+
+@contextmanager
+def intercepted(attend: Attend, dtype: torch.dtype, device: torch.device) -> Iterator[Tensor]:
+    """Gives a mask. In this thread, the layers that get it call `attend` for their attention."""
+    _intercept_attention()
+    outer = _thread.attend
+    _thread.attend, _thread.in_pass = attend, True
+    try:
+        # It covers no keys, and so breaks any layer that attends by itself.
+        yield torch.empty(1, 1, 1, 0, dtype=dtype, device=device)
+    finally:
+        _thread.attend, _thread.in_pass = outer, outer is not None
 
 
 @cache
@@ -182,12 +210,8 @@ def _attend(
     softcap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    attention = _thread.attention
-    assert attention is not None
-    keys, values, _ = attention._write(layer, key, value)
-    layout = attention.layouts[attention.members[layer][0]]
-    out = attend(_by_row(query), keys, values, layout, Scoring(scale, softcap, sinks))
-    return out.view(len(query), -1, *out.shape[1:])
+    assert _thread.attend is not None
+    return _thread.attend(layer, query, key, value, Scoring(scale, softcap, sinks))
 
 
 # The compiler sees none of the buffers, so it need not compile again when they move. Its own CUDA

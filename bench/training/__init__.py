@@ -1,0 +1,1 @@
+"""Trains a small draft head on two CPU cores: ``python -m bench.training FOLDER``."""

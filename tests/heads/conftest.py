@@ -1,0 +1,18 @@
+from functools import cache
+
+import pytest
+import torch
+
+from tests.heads import oracles
+
+
+@pytest.fixture(scope="session")
+def cases(tmp_path_factory):
+    """Builds each of `oracles.CASES` once, by its name."""
+
+    @cache
+    @torch.no_grad()
+    def build(name):
+        return oracles.CASES[name](tmp_path_factory.mktemp("head"))
+
+    return build

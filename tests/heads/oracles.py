@@ -1,0 +1,301 @@
+"""Random heads of each family, saved as their makers save them, with their makers' forward pass.
+
+An oracle maps a text, whose last token is the root, and a path below the root to the head's logits.
+"""
+
+import copy
+import json
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import safetensors.torch
+import torch
+import transformers as hf
+from transformers.modeling_layers import MtpModel
+
+from tests.hf import tiny
+from tests.hf.tiny import VOCABULARY
+
+WIDTH, LAYERS, READS, BLOCK = tiny.SIZES["hidden_size"], 8, [1, 2, 4], 6
+SLIDING = {
+    "use_sliding_window": True,
+    "sliding_window": 8,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
+
+
+class Case(NamedTuple):
+    model: Any
+    name: Any  # for load_drafter
+    oracle: Any
+    names: torch.Tensor = torch.arange(VOCABULARY)
+
+
+def randomised(module):
+    """Norms too, so that none can stand in for another."""
+    for name, parameter in module.named_parameters():
+        if "embed_tokens" not in name and parameter.requires_grad:
+            torch.nn.init.normal_(parameter, mean=float("norm" in name), std=0.25)
+    return module.eval()
+
+
+def states_of(model, text, layers, length=None):
+    """Those of the tokens before the root, and zeros up to `length`."""
+    states = model(torch.tensor([text[:-1]]), output_hidden_states=True).hidden_states
+    padding = 0, 0, 0, (length or len(text) - 1) - len(text) + 1
+    return torch.nn.functional.pad(torch.cat([states[at] for at in layers], -1), padding)
+
+
+def outputs_of(module, run):
+    outputs = []
+    with module.register_forward_hook(lambda *call: outputs.append(call[2])):
+        run()
+    return outputs
+
+
+def rewrite(folder, config=None, tensors=None):
+    """Passes a checkpoint's config and tensors through those functions."""
+    if config:
+        file = folder / "config.json"
+        file.write_text(json.dumps(config(json.loads(file.read_text()))))
+    if tensors:
+        file = folder / "model.safetensors"
+        changed = tensors(safetensors.torch.load(file.read_bytes()))
+        safetensors.torch.save_file({k: v.contiguous() for k, v in changed.items()}, file)
+
+
+def by_speculators(folder, kind, family, layer=(), vocabulary=20, reads=READS, **switches):
+    import speculators
+
+    model = tiny.build("llama", num_hidden_layers=LAYERS)
+    model.save_pretrained(folder / "target")
+    names = torch.randperm(VOCABULARY)[:vocabulary].sort().values
+    smaller = {
+        "t2d": torch.zeros(VOCABULARY, dtype=torch.bool).index_fill(0, names, True),
+        "d2t": names - torch.arange(vocabulary),
+    }
+    head = getattr(speculators, f"{kind}DraftModel").from_training_args(
+        hf.AutoConfig.for_model(family, **tiny.SIZES | dict(layer)),
+        verifier_name_or_path=str(folder / "target"),
+        draft_vocab_size=vocabulary,
+        target_layer_ids=reads,
+        draft_attn_impl="sdpa",
+        **smaller if vocabulary < VOCABULARY else {},
+        **switches,
+    )
+    randomised(head).save_pretrained(folder / "head")
+    return model, head, names
+
+
+def eagle3(folder, family="llama", layer=(("num_hidden_layers", 1),), reads=READS, **switches):
+    switches.setdefault("norm_before_residual", False)
+    model, head, names = by_speculators(
+        folder, "Eagle3", family, layer, reads=reads, ttt_steps=3, **switches
+    )
+
+    def oracle(text, path):
+        tokens = torch.tensor([text[1:] + path + [0] * len(path)])
+        inputs = states_of(model, text, reads, tokens.shape[1]), tokens, torch.zeros_like(tokens)
+        logits = outputs_of(head.lm_head, lambda: head(*inputs, ttt_steps=1 + len(path)))
+        return logits[-1][0, len(text) - 2]
+
+    return Case(model, folder / "head", oracle, names)
+
+
+def original_eagle3(folder, reads, **extra):
+    """One layer, named midlayer, with the target's embedding."""
+    case = eagle3(folder, reads=reads)
+    rewrite(
+        case.name,
+        lambda c: {**c["transformer_layer_config"], "draft_vocab_size": 20, **extra},
+        lambda t: {k.replace("layers.0", "midlayer"): v for k, v in t.items() if "embed" not in k},
+    )
+    return case
+
+
+def dflash(folder, kind="DFlash", layer=(), **switches):
+    model, head, names = by_speculators(
+        folder, kind, "qwen3", layer, block_size=BLOCK, mask_token_id=1, **switches
+    )
+
+    def oracle(text, path):
+        tokens = torch.tensor([text + path + [0] * 2 * BLOCK])
+        states, anchors = states_of(model, text, READS, tokens.shape[1]), torch.zeros_like(tokens)
+        anchors[0, len(text) - 1] = 1
+        scorer = f"{type(head).__module__}.compute_metrics"
+        with patch(scorer, return_value=(0, {})) as scored:
+            head(states, tokens, anchors, states[..., :WIDTH], anchors * 0, max_anchors=1)
+        return scored.call_args.args[0][0, len(path) + (not head.config.sample_from_anchor)]
+
+    return Case(model, folder / "head", oracle, names)
+
+
+def original_dflash(folder, causal=False):
+    """In `speculators`, a block is causal in a layer with a window, however long."""
+    endless = SLIDING | {"sliding_window": 999, "layer_types": ["sliding_attention"] * 2}
+    case = dflash(folder, layer=endless if causal else (), vocabulary=VOCABULARY)
+    own = {"target_layer_ids": [k - 1 for k in READS], "mask_token_id": 1, "causal_head": causal}
+    sizes = tiny.SIZES | {"model_type": "qwen3", "block_size": BLOCK, "num_target_layers": LAYERS}
+    rewrite(case.name, lambda _: {**sizes, "dflash_config": own})
+    return case
+
+
+def original_dspark(folder):
+    case = dflash(folder, "DSpark", vocabulary=VOCABULARY, markov_rank=4)
+    own = {"target_layer_ids": [k - 1 for k in READS], "mask_token_id": 1, "markov_rank": 4}
+    rewrite(case.name, lambda _: {**tiny.SIZES, **own, "block_size": BLOCK, "num_anchors": 512})
+    return case
+
+
+def muse_glimmer(folder):
+    model = tiny.build("llama", num_hidden_layers=LAYERS)
+    sizes = {k: v for k, v in tiny.SIZES.items() if k != "vocab_size"} | tiny.MIXED
+    own = {"block_size": BLOCK, "mask_token_id": 1, "target_layer_ids": [k - 1 for k in READS]}
+    head = randomised(hf.MuseGlimmerAssistantModel(hf.MuseGlimmerAssistantConfig(**sizes, **own)))
+    head.save_pretrained(folder)
+
+    def oracle(text, path):
+        block = model.get_input_embeddings()(torch.tensor([text[-1:] + [1] * (BLOCK - 1)]))
+        cache = hf.cache_utils.DFlashCache(config=head.config)
+        cache.set_previous_accepted_tokens(len(text) - 1)
+        hidden = head(block, states_of(model, text, READS), cache=cache).last_hidden_state
+        return model.lm_head(hidden[0, 1 + len(path)])
+
+    return Case(model, folder, oracle)
+
+
+EXPERTS = {
+    "moe_intermediate_size": 16,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "n_group": 1,
+    "topk_group": 1,
+}
+LATENT = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 16,
+    "kv_lora_rank": 16,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 8,
+    "v_head_dim": 12,
+}
+MTP_FAMILIES = {
+    "glm4_moe": EXPERTS | {"first_k_dense_replace": 1},
+    "deepseek_v3": EXPERTS | LATENT | {"first_k_dense_replace": 1},
+    "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention", "full_attention"]},
+}
+
+
+def mtp(folder, family):
+    """A model's third layer becomes the MTP layer of one with two."""
+    randomised(tiny.build(family, num_hidden_layers=3, **MTP_FAMILIES[family])).save_pretrained(
+        folder
+    )
+    is_qwen, own = family.startswith("qwen"), "model.layers.2."
+    parts = ["eh_proj", "enorm", "hnorm", "shared_head.norm"]
+    if is_qwen:
+        parts = ["fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"]
+    shapes = (WIDTH, 2 * WIDTH), WIDTH, WIDTH, WIDTH
+    added = {
+        f"{'mtp.' if is_qwen else own}{part}.weight": torch.randn(shape) / 4 + ("norm" in part)
+        for part, shape in zip(parts, shapes, strict=True)
+    }
+
+    def shorten(config):
+        lists = {k: v[:2] for k, v in config.items() if k.endswith("layer_types")}
+        return config | lists | {"num_hidden_layers": 2}
+
+    def rename(name):
+        return f"mtp.layers.0.{name.partition('layers.2.')[2]}" if "layers.2." in name else name
+
+    rewrite(
+        folder, shorten, lambda t: {rename(k) if is_qwen else k: v for k, v in t.items()} | added
+    )
+    model = hf.AutoModelForCausalLM.from_pretrained(folder)
+    twin = copy.deepcopy(model)
+    if is_qwen:
+        twin.config.num_mtp_layers, twin.config.mtp_layer_types = 1, ["full_attention"]
+    else:
+        twin._keys_to_ignore_on_load_unexpected = [r"model\.layers\.2\."]
+    head = MtpModel.from_pretrained(twin).eval()
+
+    def oracle(text, path):
+        hidden = states_of(model, text, [-1])
+        for depth in range(1 + len(path)):
+            tokens = torch.tensor([text[1:] + path[:depth]])
+            positions = 1 + torch.arange(tokens.shape[1]).expand(
+                *[4, 1, -1] if is_qwen else [1, -1]
+            )
+            last = head.forward_layer(0, hidden, positions, None, input_ids=tokens)[:, -1:]
+            hidden = torch.cat([hidden, last], 1)
+        return model.lm_head(last[0, 0])
+
+    return Case(model, "mtp", oracle)
+
+
+def gemma4(folder, clustered):
+    own = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0, "global_head_dim": 16}
+    kinds = tiny.MIXED["layer_types"]
+    model = tiny.build(
+        "gemma4_text", **own | tiny.MIXED | {"layer_types": 2 * kinds, "num_hidden_layers": 4}
+    )
+    config = hf.Gemma4AssistantConfig(
+        text_config=tiny.SIZES | own | tiny.MIXED | {"hidden_size": 16, "num_kv_shared_layers": 2},
+        backbone_hidden_size=WIDTH,
+        use_ordered_embeddings=clustered,
+        num_centroids=6,
+        centroid_intermediate_top_k=3,
+    )
+    head = randomised(hf.Gemma4AssistantForCausalLM(config))
+    if clustered:
+        head.masked_embedding.token_ordering.copy_(torch.randperm(VOCABULARY))
+    head.save_pretrained(folder)
+
+    def oracle(text, path):
+        cache = hf.DynamicCache(config=model.config)
+        output = model(torch.tensor([text[:-1]]), cache=cache, output_hidden_states=True)
+        shared = {
+            k: (each.keys, each.values) for k, each in zip(kinds, cache.layers[2:], strict=True)
+        }
+        hidden, position = output.hidden_states[-1][:, -1:], torch.tensor([[len(text) - 1]])
+        for token in text[-1:] + path:
+            paired = torch.cat([model.get_input_embeddings()(torch.tensor([[token]])), hidden], -1)
+            output = head(inputs_embeds=paired, position_ids=position, shared_kv_states=shared)
+            hidden, logits = output.last_hidden_state, output.logits[0, 0]
+        # transformers gives an unscored token a logit just below all others.
+        return logits.masked_fill(logits == logits.min(), -torch.inf) if clustered else logits
+
+    return Case(model, folder, oracle)
+
+
+CASES = {
+    "eagle3": eagle3,
+    "eagle3, normed residual and states": lambda f: eagle3(
+        f, norm_before_residual=True, fc_norm=True
+    ),
+    "eagle3, normed input and output": lambda f: eagle3(f, norm_before_fc=True, norm_output=True),
+    "eagle3, two qwen3 layers": lambda f: eagle3(f, "qwen3", (), vocabulary=VOCABULARY),
+    "eagle3, original": lambda f: original_eagle3(f, [2, 4, 5]),
+    "eagle3, original with ids": lambda f: original_eagle3(
+        f, READS, eagle_config={"eagle_aux_hidden_state_layer_ids": [0, 1, 3]}
+    ),
+    "dflash": dflash,
+    "dflash, from the anchor": lambda f: dflash(f, sample_from_anchor=True),
+    "dflash, a window": lambda f: dflash(f, layer=SLIDING),
+    "dflash, a window both ways": lambda f: dflash(
+        f, layer=SLIDING, sliding_window_non_causal=True
+    ),
+    "dflash, original": original_dflash,
+    "dflash, transformers": muse_glimmer,
+    "jetspec": lambda f: original_dflash(f, causal=True),
+    "dspark": lambda f: dflash(f, "DSpark", markov_rank=4),
+    "dspark, gated": lambda f: dflash(
+        f, "DSpark", markov_rank=4, markov_head_type="gated", sample_from_anchor=False
+    ),
+    "dspark, rnn": lambda f: dflash(f, "DSpark", markov_rank=4, markov_head_type="rnn"),
+    "dspark, original": original_dspark,
+    "mtp, glm": lambda f: mtp(f, "glm4_moe"),
+    "mtp, deepseek": lambda f: mtp(f, "deepseek_v3"),
+    "gemma4": lambda f: gemma4(f, clustered=False),
+    "gemma4, clustered": lambda f: gemma4(f, clustered=True),
+}

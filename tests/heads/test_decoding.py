@@ -1,0 +1,188 @@
+"""Decoding with heads. `tiny/` has a random Llama and two heads that `speculators` trained on it.
+
+Each head's JSON holds what that package drafts along the target's greedy text: each true token's
+rank, its top 3, and the passes that each of two fixed shapes must then take.
+"""
+
+import copy
+import json
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+import transformers as hf
+from torch.profiler import ProfilerActivity, profile
+
+from tests.heads.test_logits import FAMILIES
+from tests.hf import tiny
+from tests.hf.comparing import INPUTS, OPTIONS, compare
+from tests.hf.test_graphs import graphs  # noqa: F401
+from tests.hf.tiny import BATCH
+from treespec import Topology, TreeShape
+from treespec.heads._drafting import HeadDrafting
+from treespec.hf import Stats, generate, load_drafter, prepack
+
+TINY = Path(__file__).with_name("tiny")
+trained = pytest.mark.parametrize("head", ["eagle3", "dflash"])
+pytestmark = pytest.mark.filterwarnings("error:treespec decodes without CUDA graphs")
+
+
+def load_target():
+    return hf.AutoModelForCausalLM.from_pretrained(TINY / "target", dtype=torch.float32)
+
+
+target = cache(load_target)
+
+
+def expectations(head):
+    return json.loads((TINY / f"{head}.json").read_text())
+
+
+def passes(head, drafter, model=None, **options):
+    """For each of the head's cases, whose text must come out."""
+    model, counts = model or target(), []
+    for case in expectations(head)["cases"]:
+        stats, ids = Stats(), torch.tensor([case["ids"]], device=model.device)
+        text = generate(model, ids, max_new_tokens=64, drafter=drafter, stats=stats, **options)
+        assert text[0].tolist() == case["ids"] + case["new"]
+        counts.append(stats.passes)
+    return counts
+
+
+def predicted(head, shape):
+    return [case["passes"][shape] for case in expectations(head)["cases"]]
+
+
+def fixed(head, shape):
+    return Topology.from_choices(expectations(head)["shapes"][shape])
+
+
+@trained
+@pytest.mark.parametrize("shape", ["chain", "tree15"])
+def test_a_fixed_tree_takes_the_passes_that_the_ranks_predict(head, shape):
+    assert passes(head, str(TINY / head), shape=fixed(head, shape)) == predicted(head, shape)
+
+
+@trained
+def test_the_same_in_graphs(head, graphs):  # noqa: F811
+    model, options = load_target().to(graphs.device), {"shape": fixed(head, "tree15")}
+    assert passes(head, TINY / head, model, cuda_graph=True, **options) == predicted(head, "tree15")
+    assert graphs.captures == 8 < graphs.replays / 10
+
+
+@trained
+def test_scores_beat_a_fixed_tree_and_lookup_adds_to_them(head):
+    alone = sum(passes(head, load_drafter(TINY / head, target(), lookup=False), nodes=15))
+    assert alone <= sum(predicted(head, "tree15"))
+    assert sum(passes(head, TINY / head, nodes=15)) <= min(alone, sum(passes(head, None, nodes=15)))
+
+
+@trained
+def test_a_padded_batch_takes_the_passes_of_its_slowest_request(head):
+    cases, stats = expectations(head)["cases"], Stats()
+    length = max(len(case["ids"]) for case in cases)
+    ids = torch.tensor([[-1] * (length - len(case["ids"])) + case["ids"] for case in cases])
+    own = {"drafter": TINY / head, "shape": fixed(head, "tree15"), "stats": stats}
+    text = generate(target(), ids.clamp(min=0), attention_mask=ids >= 0, max_new_tokens=64, **own)
+    assert text[:, length:].tolist() == [case["new"] for case in cases]
+    assert stats.passes == max(predicted(head, "tree15"))
+
+
+@trained
+@pytest.mark.parametrize("options", OPTIONS)
+def test_every_option(head, options):
+    if options != "stop strings":  # The tiny tokenizer has another vocabulary.
+        compare(target(), BATCH, OPTIONS[options], make=lambda _: TINY / head)
+
+
+@trained
+def test_sampling(head):
+    options = {"do_sample": True, "temperature": 0.3, "top_k": 4}
+    stats, _ = compare(
+        target(), INPUTS["single"], options.copy, make=lambda _: TINY / head, nodes=15
+    )
+    assert stats.drafted > 5
+    options |= {**BATCH, "seed": 3, "max_new_tokens": 30}
+    expected = generate(target(), **options, nodes=0)
+    assert torch.equal(generate(target(), **options, drafter=TINY / head), expected)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(
+    "own", [{"nodes": 9}, {"shape": TreeShape([2, 2, 1])}], ids=["beam", "shape"]
+)
+def test_one_graph_holds_the_drafting_too(cases, name, own, graphs):  # noqa: F811
+    model = copy.deepcopy(cases(name).model).to(graphs.device)
+    drafter = load_drafter(cases(name).name, model, lookup=False)
+    stats, _ = compare(model, BATCH, make=lambda _: drafter, cuda_graph=True, **own)
+    assert stats.passes - 5 <= graphs.replays < stats.passes
+
+
+@pytest.mark.parametrize("name", ["gemma4", "dflash, transformers"])
+def test_transformers_assistants(cases, name):
+    model, folder = cases(name)[:2]
+    kind = hf.Gemma4AssistantForCausalLM if name == "gemma4" else hf.MuseGlimmerAssistantModel
+    shape = Topology.from_choices([[rank] for rank in range(8)] + [[0, 0], [1, 0]])
+    by_name, _ = compare(model, BATCH, make=lambda _: folder, shape=shape)
+    given, _ = compare(model, BATCH, assistant_model=kind.from_pretrained(folder), shape=shape)
+    assert given.drafted == by_name.drafted > 0
+
+
+class Wrapper:
+    def __init__(self, inner):
+        self.layers, self.prefill = inner.layers, inner.prefill
+        self.propose, self.commit = inner.propose, inner.commit
+
+
+@trained
+def test_a_loaded_head_is_a_batch_drafter(head):
+    wrapped = Wrapper(load_drafter(TINY / head, target()))
+    assert sum(passes(head, wrapped, nodes=15)) <= sum(predicted(head, "tree15"))
+
+
+@trained
+def test_threads_share_a_prepacked_head(head):
+    model = prepack(load_target())
+    drafter, shape = load_drafter(TINY / head, model), fixed(head, "chain")
+    assert drafter._head.fc.forward.product
+    with ThreadPoolExecutor(2) as pool:
+        counts = list(pool.map(lambda _: passes(head, drafter, model, shape=shape), range(2)))
+    assert counts == [predicted(head, "chain")] * 2
+
+
+@trained
+def test_a_cache_that_the_head_never_saw(head):
+    cache, ids = hf.DynamicCache(), tiny.PROMPT
+    expected = target().generate(ids, max_new_tokens=40)
+    text = target().generate(ids, max_new_tokens=10, cache=cache)
+    stats = Stats()
+    options = {"drafter": TINY / head, "nodes": 15, "stats": stats}
+    assert torch.equal(
+        generate(target(), text, max_new_tokens=30, cache=cache, **options), expected
+    )
+    assert stats.drafted > 5
+
+
+@trained
+def test_at_10_000_tokens_a_step_reads_only_its_own_features(head, monkeypatch):
+    drafter, rows, allocated = load_drafter(TINY / head, target(), lookup=False), [], []
+    drafter._head.fc.register_forward_hook(lambda *call: rows.append(call[2].shape[1]))
+
+    def profiled(function):
+        def run(drafting, *arguments, **options):
+            with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+                result = function(drafting, *arguments, **options)
+            size = sum(each.nbytes for layer in drafting.context.layers() for each in layer)
+            allocated.append(sum(max(0, e.self_cpu_memory_usage) for e in profiler.events()) / size)
+            return result
+
+        return run
+
+    for name in ("prepare", "propose", "commit"):
+        monkeypatch.setattr(HeadDrafting, name, profiled(getattr(HeadDrafting, name)))
+    prompt = torch.randint(1, 64, (1, 10_000), generator=torch.manual_seed(0))
+    generate(target(), prompt, max_new_tokens=10, drafter=drafter, shape=TreeShape([2, 2, 1]))
+    assert sum(rows) == 10_000 + 9
+    assert 0 < max(allocated) < 0.25

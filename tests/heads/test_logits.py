@@ -1,0 +1,170 @@
+"""A wrong head still gives the right text, so these compare its logits with its makers'."""
+
+import pytest
+import torch
+import transformers as hf
+
+from tests import plain
+from tests.heads import oracles
+from tests.hf import replay
+from tests.hf.comparing import hedging
+from tests.hf.planting import plant
+from tests.hf.tiny import BATCH, PROMPT
+from treespec import Accepted, Topology, Tree
+from treespec.core._topology import in_choice_order
+from treespec.decode import Output, State
+from treespec.decode._growth import Shaped
+from treespec.heads import _drafting
+from treespec.heads._drafting import HeadDrafting
+from treespec.hf import Stats, generate, load_drafter
+
+# Depths 1 to 4, mostly off the first branch.
+PATHS = [[0], [1], [2], [0, 1], [2, 0], [2, 1], [2, 1, 0], [0, 1, 1], [2, 1, 0, 1]]
+SHAPE = in_choice_order(Topology.from_choices(PATHS))
+FAMILIES = ["eagle3", "dflash", "dspark, rnn", "mtp, glm", "mtp, deepseek", "gemma4, clustered"]
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values`")  # in the oracles
+
+
+class Noting(Shaped):
+    def __init__(self):
+        super().__init__(SHAPE, torch.device("cpu"))
+        self.logprobs = []
+
+    def children(self, level, logprobs):
+        self.logprobs.append(logprobs)
+        return super().children(level, logprobs)
+
+
+def check_draft(case, drafting, state, texts):
+    """Drafts SHAPE, and then the head's own tree. `texts` has the requests to check, by index."""
+    plan, shaped, own = (
+        Noting(),
+        *(Tree.empty(n, batch=len(state.root), like=state.root) for n in (10, 6)),
+    )
+    drafting.head.propose(drafting.last, state, drafting.context, plan, shaped)
+    stated, found = drafting.propose(state, out=own), torch.cat(plan.logprobs, 1)
+    for at, text in texts.items():
+
+        def expected(tree, row, at=at, text=text):
+            path = plain.path_to(tree.parents[at].tolist(), row)[1:]
+            return case.oracle(text, tree.tokens[at, path].tolist()).log_softmax(-1)
+
+        for index, row in enumerate(sorted({*SHAPE.parents.tolist()})):
+            logprobs, children = expected(shaped, row), SHAPE.parents == row
+            torch.testing.assert_close(found[at, index], logprobs, atol=2e-3, rtol=0)
+            children[0] = False
+            ranked = case.names[logprobs.argsort(descending=True)[SHAPE.ranks[children]]]
+            assert torch.equal(shaped.tokens[at, children], ranked)
+        last = int(own.sizes[at]) - 1
+        logprob = expected(own, int(own.parents[at, last]))[case.names == own.tokens[at, last]]
+        assert stated[at, last] == pytest.approx(float(logprob), abs=2e-3)
+
+
+def decode_and_check(case, monkeypatch, inputs, cache=None, drafter=None, **options):
+    """Checks the head before each step. Returns the sequences.
+
+    The lookup hides the true tokens behind wrong ones, so that long paths are committed.
+    """
+    if case.model.config.model_type == "gemma4_text":
+        # The target's window counts a gap in a prompt, which the oracle's text lacks.
+        inputs = inputs | {"attention_mask": inputs["attention_mask"].cummax(1).values}
+    length, options = inputs["input_ids"].shape[1], options | inputs | {"max_new_tokens": 14}
+    expected = case.model.generate(**{k: v for k, v in options.items() if k != "cuda_graph"})
+    mask = inputs.get("attention_mask", torch.ones_like(inputs["input_ids"]))
+    real = torch.nn.functional.pad(mask, (0, 14), value=1) == 1
+    drafter = drafter or load_drafter(case.name, case.model)
+    drafter._lookup, stats, checked = hedging(expected[:, length:]), Stats(), []
+    prefill, prepare = HeadDrafting.prefill, HeadDrafting.prepare
+
+    def note_state(drafting, tokens, output, state):
+        drafting.state = state
+        prefill(drafting, tokens, output, state)
+
+    def prepare_and_check(drafting, nodes, cost):
+        stale, state = prepare(drafting, nodes, cost), drafting.state
+        ends = {at: int(state.past[at]) + 1 for at in state.remaining.nonzero()[:, 0].tolist()}
+        texts = {at: expected[at, :end][real[at, :end]].tolist() for at, end in ends.items()}
+        check_draft(case, drafting, state, texts)
+        checked.append(len(texts))
+        return stale
+
+    with monkeypatch.context() as patch:
+        patch.setattr(HeadDrafting, "prefill", note_state)
+        patch.setattr(HeadDrafting, "prepare", prepare_and_check)
+        found = generate(case.model, **options, drafter=drafter, nodes=63, stats=stats, cache=cache)
+    assert torch.equal(found, expected)
+    assert len(checked) >= 3
+    assert stats.drafted >= 6 * len(found)
+    return found
+
+
+@pytest.mark.parametrize("name", oracles.CASES)
+def test_in_a_padded_batch_after_each_commit(cases, name, monkeypatch):
+    decode_and_check(cases(name), monkeypatch, BATCH)
+
+
+@pytest.mark.parametrize("name", ["eagle3", "dflash, a window", "mtp, deepseek"])
+def test_a_prompt_in_chunks_and_a_cache_that_grows(cases, name, monkeypatch):
+    monkeypatch.setattr(_drafting, "PROMPT_ROWS", 3)
+    monkeypatch.setattr("treespec.heads._context.SPARE_SLOTS", 0)
+    decode_and_check(cases(name), monkeypatch, BATCH, prefill_chunk_size=2)
+
+
+@pytest.mark.filterwarnings("error:treespec decodes without CUDA graphs")
+@pytest.mark.parametrize("name", FAMILIES)
+def test_after_commits_that_were_replayed(cases, name, monkeypatch):
+    replay.install(monkeypatch)
+    decode_and_check(cases(name), monkeypatch, BATCH, cuda_graph=True)
+
+
+@pytest.mark.parametrize("cut", [0, 5])
+@pytest.mark.parametrize("name", ["eagle3", "dflash", "mtp, deepseek"])
+def test_with_a_cache_from_an_earlier_turn(cases, name, cut, monkeypatch):
+    case, cache = cases(name), hf.DynamicCache()
+    drafter = load_drafter(case.name, case.model)
+    text = decode_and_check(case, monkeypatch, BATCH, cache, drafter)
+    cache.crop(-cut) if cut else None
+    text = torch.cat([text, text[:, 4:7]], 1)
+    mask = torch.nn.functional.pad(BATCH["attention_mask"], (0, 17), value=1)
+    decode_and_check(case, monkeypatch, {"input_ids": text, "attention_mask": mask}, cache, drafter)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ("accepted.rows[:, path].clamp", "(accepted.rows[:, path] - 1).clamp"),
+        ("state.position, accepted", "state.position + 1, accepted"),
+        # The second row of each path goes back to what a draft had left there.
+        (
+            "self._read(output.hidden_states, rows, tokens, state.position, accepted.counts)",
+            "keys, at = self.context.layers()[0][0], self.context.past[0] + 1; "
+            "stale = keys[0, :, at].clone(); "
+            "self._read(output.hidden_states, rows, tokens, state.position, accepted.counts); "
+            "keys[0, :, at] = stale",
+        ),
+    ],
+    ids=["a shifted feature", "a shifted position", "a stale cache row"],
+)
+@pytest.mark.parametrize("name", ["eagle3", "dflash", "mtp, glm"])
+def test_a_planted_bug_is_caught(cases, name, right, wrong, monkeypatch):
+    plant(monkeypatch, HeadDrafting.commit, right, wrong)
+    with pytest.raises(AssertionError, match="Tensor-likes are not close"):
+        decode_and_check(cases(name), monkeypatch, BATCH)
+
+
+@torch.no_grad()
+def test_qwens_mtp_layer_apart_from_its_hybrid_target(tmp_path):
+    case = oracles.mtp(tmp_path, "qwen3_5_text")
+    drafting = HeadDrafting(load_drafter("mtp", case.model)._head, captured=False)
+    text = PROMPT[0].tolist()
+    states = oracles.states_of(case.model, text, [-1])
+
+    def at(end):
+        return State(*torch.tensor([[text[end]], [end], [end], [99], [0]]))
+
+    drafting.prefill(PROMPT[:, :4], Output(None, (states[:, :4],)), at(4))
+    for end in (4, 6):
+        drafting.prepare(9, 0)
+        check_draft(case, drafting, at(end), {0: text[: end + 1]})
+        path = Accepted([[0, 1]], [text[end + 1 : end + 3]], [2]).to(PROMPT)
+        drafting.commit(None, path, Output(None, (states[:, end:],)), at(end))

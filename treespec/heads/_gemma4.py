@@ -1,0 +1,109 @@
+"""Gemma 4's assistants. They keep no cache, and attend to the target's from the root's position."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treespec.decode._cache import LayerGroup
+from treespec.decode._growth import Expand, Frontier
+from treespec.decode._protocols import State
+from treespec.heads._context import Context
+from treespec.heads._head import Head, Text
+from treespec.modeling._attention import intercepted
+from treespec.ops._layout import Scoring
+
+MODEL_TYPES = "gemma4_assistant", "gemma4_unified_assistant"
+
+
+class Gemma4Assistant(Head):
+    reads = (-1,)
+
+    def __init__(self, assistant: Any, model: Any) -> None:
+        super().__init__()
+        own, target = assistant.config.get_text_config(), model.config.get_text_config(decoder=True)
+        if not target.model_type.startswith("gemma4"):
+            raise ValueError(f"it is for a Gemma 4 target, not {target.model_type}")
+        # The target's last layer of each type that has keys of its own.
+        stored = target.layer_types[: target.num_hidden_layers - (target.num_kv_shared_layers or 0)]
+        self.sources = {kind: at for at, kind in enumerate(stored) if kind in own.layer_types}
+        sizes = [
+            {k: config.per_layer_config[at].head_dim for at, k in enumerate(config.layer_types)}
+            for config in (own, target)
+        ]
+        for what, wanted, found in [
+            ("width", assistant.config.backbone_hidden_size, target.hidden_size),
+            ("vocabulary", own.vocab_size, target.vocab_size),
+            ("size of heads", sizes[0], {kind: sizes[1][kind] for kind in self.sources}),
+            ("device", assistant.device, model.device),
+            ("dtype", assistant.dtype, model.dtype),
+        ]:
+            if wanted != found:
+                raise ValueError(f"it is for a target whose {what} is {wanted}, not {found}")
+        self.assistant, self.kinds, self.windows, self.cached = assistant, own.layer_types, [], []
+        self._lent = (model.get_input_embeddings(),)
+
+    def read(self, text: Text, context: Context) -> Tensor:
+        return text.states[0]
+
+    def expander(self, last: Tensor, state: State, context: Context) -> Expand:
+        if context.target is None:
+            raise ValueError("a Gemma 4 assistant must be passed to generate as it is")
+        shared, masks, assistant, hidden = {}, {}, self.assistant, last
+        for kind, layer in self.sources.items():
+            group, index = context.target.places[layer]
+            end = group.first + group.capacity if context.captured else int(state.past.max())
+            shared[kind] = group.layers[index].between(group.first, end)
+            masks[kind] = _visible(group, state.past.to(group.device), end)
+        positions = state.position.to(last.device)[:, None]
+
+        def attend(
+            layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
+        ) -> Tensor:
+            """All rows see the same keys, so the query heads of one KV head fold into rows."""
+            folded = query.reshape(*key.shape[:2], -1, query.shape[-1])
+            mixed = torch.nn.functional.scaled_dot_product_attention(
+                folded, key, value, masks[self.kinds[layer]], scale=scoring.scale
+            )
+            return mixed.reshape(*query.shape[:3], -1).transpose(1, 2)
+
+        def expand(frontier: Frontier) -> Tensor:
+            nonlocal hidden
+            embedded = self._lent[0](frontier.last_tokens.to(last.device))
+            paired = assistant.pre_projection(torch.cat([embedded, frontier.inherit(hidden)], -1))
+            with intercepted(attend, paired.dtype, paired.device) as mask:
+                output = assistant.model(
+                    inputs_embeds=paired,
+                    attention_mask=dict.fromkeys(shared, mask),
+                    position_ids=positions.expand(-1, frontier.width),
+                    shared_kv_states=shared,
+                    use_cache=False,
+                ).last_hidden_state
+            hidden = assistant.post_projection(output)
+            return self._logits(output)
+
+        return expand
+
+    def _logits(self, output: Tensor) -> Tensor:
+        """With ordered embeddings, only the likeliest clusters of tokens are scored.
+
+        transformers' own module for that reads a value on the host.
+        """
+        clusters, head = self.assistant.masked_embedding, self.assistant.lm_head
+        if clusters is None:
+            logits: Tensor = head(output)
+            return logits
+        chosen = clusters.centroids(output).topk(clusters.centroid_intermediate_top_k).indices
+        tokens = clusters.token_ordering.view(clusters.num_centroids, -1)[chosen].flatten(2).long()
+        scores = torch.einsum("bnh,bnth->bnt", output, head.weight[tokens])
+        unscored = output.new_full((*output.shape[:2], len(head.weight)), -torch.inf)
+        return unscored.scatter_(-1, tokens, scores)
+
+
+def _visible(group: LayerGroup, past: Tensor, end: int) -> Tensor:
+    """``[B, 1, 1, slots]``: the cached tokens that the root sees in the target."""
+    distances = past[:, None] - torch.arange(group.first, end, device=past.device)
+    visible = (distances > 0) & (distances < (group.window or 2**62))
+    if group.hidden is not None:
+        visible &= ~group.hidden[:, : end - group.first]
+    return visible[:, None, None]

@@ -1,0 +1,87 @@
+"""What every family of heads provides, and the part that EAGLE-3 and MTP share."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from treespec.core._tree import Tree
+from treespec.decode._growth import Expand, Frontier, Plan, grow
+from treespec.decode._protocols import State
+from treespec.heads._context import Context, MakeAttention
+from treespec.modeling._attention import TreeAttention
+
+
+class Text(NamedTuple):
+    """Consecutive tokens that the target has read, ``[B, N]``."""
+
+    states: list[Tensor]  # the hidden states that the head reads, [B, N, H] each
+    following: Tensor  # the token after each
+    positions: Tensor
+    chain: Tree  # whose sizes say how many are real
+
+
+class Head(torch.nn.Module):
+    """Weights alone, which calls and threads can share."""
+
+    reads: tuple[int, ...]  # indices into the target's hidden_states
+    depth = 7  # of its deepest draft
+    scratch = 0  # the most rows that a draft caches, beyond one for each row with children
+    attention: MakeAttention = TreeAttention
+    windows: list[int | None]  # for each layer with a cache
+    cached: list[tuple[Tensor, Tensor]]  # a row of keys and values for each, [1, KV, 1, D]
+    names: Tensor | None = None  # the target's token for each of its own, if they differ
+
+    def read(self, text: Text, context: Context) -> Tensor:
+        """Caches the text. Returns, for each of its rows, what a draft after it starts from."""
+        raise NotImplementedError
+
+    def expander(self, last: Tensor, state: State, context: Context) -> Expand:
+        """`last`, ``[B, 1, C]``, is what `read` gave for the token before the root."""
+        raise NotImplementedError
+
+    def propose(
+        self, last: Tensor, state: State, context: Context, plan: Plan, out: Tree
+    ) -> Tensor:
+        names = None if self.names is None else self.names.to(state.root.device)
+        return grow(state.root, self.expander(last, state, context), plan, self.depth, out, names)
+
+
+class Autoregressive(Head):
+    """A row pairs a hidden state with the token after it, and gives the next hidden state.
+
+    In the cache that state is the target's. Below the root it is the parent row's own.
+    """
+
+    def project(self, states: list[Tensor]) -> Tensor:
+        raise NotImplementedError
+
+    def forward(
+        self, hidden: Tensor, tokens: Tensor, positions: Tensor, mask: Any, cache: Any
+    ) -> Tensor:
+        raise NotImplementedError
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def read(self, text: Text, context: Context) -> Tensor:
+        with context.during(text.chain, text.chain.width) as mask:
+            inputs = self.project(text.states), text.following, text.positions + 1
+            return self.forward(*inputs, mask, context.attention)
+
+    def expander(self, last: Tensor, state: State, context: Context) -> Expand:
+        hidden = last
+
+        def expand(frontier: Frontier) -> Tensor:
+            nonlocal hidden
+            if frontier.depth:
+                tokens = frontier.last_tokens.to(last.device)
+                positions = (state.position.to(last.device) + frontier.depth)[:, None]
+                inputs = frontier.inherit(hidden), tokens, positions.expand_as(tokens)
+                # The root's row is the last that was cached.
+                tree = Tree(frontier.tokens, frontier.parents)
+                with context.during(tree, frontier.width, first=-1) as mask:
+                    hidden = self.forward(*inputs, mask, context.attention)
+            return self.logits(hidden)
+
+        return expand

@@ -1,0 +1,77 @@
+"""A model's own layer for multi-token prediction, as in DeepSeek-V3, GLM and Qwen3.5."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+from transformers.modeling_layers import MtpLayer, MtpModel
+
+from treespec.heads._head import Autoregressive
+
+
+class Mtp(Autoregressive):
+    """The first such layer drafts every depth."""
+
+    reads = (-1,)
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        mtp = _load(model)
+        config, self.layer = mtp.config, mtp.layers[0]
+        kind = (getattr(config, "layer_types", None) or ["full_attention"])[0]
+        plain = type(self.layer) is MtpLayer and mtp.use_post_norm and mtp.rotary_emb is not None
+        if not plain or kind not in ("full_attention", "sliding_attention"):
+            raise ValueError(f"treespec has no MTP layer like that of {config.model_type}")
+        self.windows = [config.sliding_window if kind == "sliding_attention" else None]
+        # A copy, as some rotary embeddings change with the furthest position that they have seen.
+        self.rotary_emb = copy.deepcopy(mtp.rotary_emb)
+        self.rope_options = {"layer_type": kind} if mtp.has_per_layer_rope else {}
+        self._lent = mtp.embed_tokens, mtp.shared_head
+        self.requires_grad_(False).eval()
+
+        token, cache = torch.zeros(1, 1, dtype=torch.long, device=model.device), DynamicCache()
+        self.forward(mtp.embed_tokens(token), token, token, None, cache)
+        first: Any = cache.layers[0]
+        self.cached = [(first.keys, first.values)]
+
+    def project(self, states: list[Tensor]) -> Tensor:
+        return states[0]
+
+    def forward(
+        self, hidden: Tensor, tokens: Tensor, positions: Tensor, mask: Any, cache: Any
+    ) -> Tensor:
+        # A multimodal rotary embedding takes three axes, which are equal for text.
+        axes = (
+            positions.expand(3, -1, -1) if hasattr(self.rotary_emb, "mrope_section") else positions
+        )
+        rotation = self.rotary_emb(hidden, axes, **self.rope_options)
+        output: Tensor = self.layer(self._lent[0](tokens), hidden, rotation, mask, positions, cache)
+        return output
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits: Tensor = self._lent[1](hidden)
+        return logits
+
+
+def _load(model: Any) -> Any:
+    """transformers finds the layer's tensors in the model's own checkpoint."""
+    stand_in = copy.copy(model)
+    stand_in.config = copy.deepcopy(model.config)
+    config = stand_in.config.get_text_config(decoder=True)
+    if getattr(config, "num_mtp_layers", None) is None and config.model_type.startswith("qwen3_"):
+        config.num_mtp_layers, config.mtp_layer_types = 1, ["full_attention"]
+    if not getattr(config, "num_mtp_layers", None):
+        raise ValueError(f"this {config.model_type} model has no MTP layers")
+    if not model.config.name_or_path:
+        raise ValueError("MTP layers are read from a checkpoint, and this model came from none")
+    stand_in.config.dtype = model.dtype
+    # transformers knows the layer's number only for the sizes of model that were published.
+    known = model._keys_to_ignore_on_load_unexpected or ()
+    own = rf"model\.layers\.{config.num_hidden_layers}\."
+    stand_in._keys_to_ignore_on_load_unexpected = [*known, own]
+    try:
+        return MtpModel.from_pretrained(stand_in, device_map={"": model.device})
+    except RuntimeError as error:
+        raise ValueError(f"the model's checkpoint lacks its MTP layers: {error!s:.400}") from error

@@ -1,0 +1,134 @@
+"""Drafting with a trained head."""
+
+import os
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from treespec.core._accepted import Accepted
+from treespec.core._topology import Topology
+from treespec.core._tree import Tree
+from treespec.decode._protocols import Output, State
+from treespec.decode._sizing import WIDEST
+from treespec.drafters._drafters import Merged
+from treespec.drafters._protocol import Drafter
+from treespec.heads._drafting import HeadDrafting, Memory
+from treespec.heads._head import Head
+from treespec.heads._loading import head_of, load_head, naming
+from treespec.heads._mtp import Mtp
+from treespec.hf._prepack import is_prepacked, prepack
+from treespec.hf._probe import takes_tree_attention
+from treespec.hf._records import record_of
+from treespec.hf._support import unwrapped
+from treespec.modeling._attention import OwnAttention, TreeAttention
+from treespec.modeling._cache import BorrowedCache
+
+
+def load_drafter(
+    name_or_folder: str | os.PathLike[str], model: Any, *, lookup: bool | Drafter = True
+) -> "HeadDrafter":
+    """Loads an EAGLE-3, DFlash or DSpark head, or a Gemma 4 assistant, for `model`.
+
+    The name "mtp" stands for the model's own MTP layers. With `lookup`, each call's trees also hold
+    the guesses of a new `Merged`, or of the drafter that is given. A head that does not fit the
+    model is a ValueError. No code from the checkpoint is run.
+    """
+    if not isinstance(name_or_folder, str | os.PathLike):
+        raise TypeError(f"a head's name must be a string or a path, got {name_or_folder!r:.60}")
+    if not hasattr(model := unwrapped(model), "get_input_embeddings"):
+        raise TypeError(f"model must be a transformers model, got {type(model).__name__}")
+    has_start = callable(getattr(lookup, "start", None)) and not isinstance(lookup, type)
+    if not (has_start or isinstance(lookup, bool)):
+        raise TypeError(f"lookup must be True, False or a drafter, got {lookup!r:.60}")
+    name = os.fspath(name_or_folder)
+    with naming(name), torch.inference_mode(False), torch.no_grad():
+        if name_or_folder == "mtp":
+            head: Head = Mtp(model)  # Its layer is of the target's kind.
+            head.attention = TreeAttention if takes_tree_attention(model) else OwnAttention
+        else:
+            head = load_head(os.path.expanduser(name), model)
+    return HeadDrafter(prepack(head) if is_prepacked(model) else head, model, lookup)
+
+
+def named_drafter(name: str | os.PathLike[str], model: Any) -> "HeadDrafter":
+    """A model keeps the last head that was named for it."""
+    record = record_of(model)
+    key = name, os.path.abspath(name), _fingerprint(model), is_prepacked(model)
+    if (named := record.named_head) is None or named[0] != key:
+        record.named_head = None  # Two heads may not fit.
+        named = record.named_head = key, load_drafter(name, model)
+    return named[1]
+
+
+def assistant_drafter(assistant: Any, model: Any) -> "HeadDrafter | None":
+    """None for an assistant that is a model of its own, and no head."""
+    with naming(type(assistant).__name__):
+        head = head_of(unwrapped(assistant), model)
+    return None if head is None else HeadDrafter(head, model, True)
+
+
+def _fingerprint(model: Any) -> tuple[Any, ...]:
+    return id(model.get_input_embeddings()), model.device, model.dtype
+
+
+class HeadDrafter:
+    """What `load_drafter` gives. Calls and threads may share one.
+
+    It is also a `BatchDrafter`, for one call at a time, should you wrap it in your own.
+    """
+
+    def __init__(self, head: Head, model: Any, lookup: bool | Drafter) -> None:
+        self._head, self._lookup, self._target = head, lookup, _fingerprint(model)
+        # By the caller's cache: the head's own, and the texts that it was made from.
+        self._memories: WeakKeyDictionary[Any, tuple[Memory, Tensor]] = WeakKeyDictionary()
+
+    @property
+    def layers(self) -> tuple[int, ...]:
+        return self._head.reads
+
+    def prefill(self, tokens: Tensor, output: Output, state: State) -> None:
+        self._wrapped = HeadDrafting(self._head, captured=True)
+        self._wrapped.prefill(tokens, output, state)
+        self._wrapped.reserve(int(state.remaining.max()) + 16 * WIDEST)
+
+    def propose(self, state: State, *, out: Tree) -> Tensor:
+        return self._wrapped.propose(state, out=out)
+
+    def commit(self, tree: Tree, accepted: Accepted, output: Output, state: State) -> None:
+        self._wrapped.commit(tree, accepted, output, state)
+
+    def _check_target(self, model: Any) -> None:
+        if _fingerprint(model) != self._target:
+            raise ValueError(
+                "this head was loaded for another model, device or dtype: call load_drafter again"
+            )
+
+    def _begin(
+        self, cache: BorrowedCache, prompts: Tensor, shape: Topology | None, captured: bool
+    ) -> HeadDrafting:
+        lookup = Merged() if self._lookup is True else self._lookup or None
+        return HeadDrafting(
+            self._head,
+            captured=captured,
+            shape=shape,
+            lookup=lookup if shape is None else None,
+            target=cache,
+            memory=self._recall(cache, prompts),
+        )
+
+    def _recall(self, cache: BorrowedCache, prompts: Tensor) -> Memory | None:
+        """What the last turn left, as far as the text is still the same."""
+        memory, texts = self._memories.pop(cache.source, (None, prompts))
+        if memory is None or len(texts) != len(prompts):
+            return None
+        if prompts.shape[1] != cache.length:  # Only the new tokens were passed.
+            return memory
+        shared = min(texts.shape[1], prompts.shape[1])
+        same = (texts[:, :shared] == prompts[:, :shared]).cumprod(1).sum(1)
+        return memory.up_to(same.to(memory.past.device) - 1)  # A row holds the next token too.
+
+    def _remember(self, cache: BorrowedCache, drafting: HeadDrafting, texts: Tensor) -> None:
+        if (memory := drafting.memory()) is not None:
+            self._memories[cache.source] = memory, texts

@@ -4,7 +4,7 @@ import torch
 import treespec
 from tests.ops.cases import CASES, Case
 from treespec import ops
-from treespec.ops import _backends, tree_attention
+from treespec.ops import _backends, _folded, tree_attention
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -66,3 +66,14 @@ def test_bad_arguments(change, error, cause):
     names = "query", "keys", "values", "tree", "past"
     with pytest.raises(error, match=cause):
         tree_attention(**dict(zip(names, Case().arguments()[0], strict=True)) | change)
+
+
+@pytest.mark.parametrize("threads", [2, 7])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"width": 1}, {"window": 600, "softcap": 2.0, "sunk": True}, {"padded": True, "width": 1}],
+)
+def test_long_contexts_are_shared_among_threads(settings, dtype, threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    Case(dtype, pasts=(513, 514, 900), **settings).check_packed(_folded.attend)

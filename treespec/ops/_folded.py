@@ -5,6 +5,7 @@ repeated. A request's keys fall into segments, of which only the short ones diff
 results are merged by their log-sum-exp.
 """
 
+import math
 from collections.abc import Iterator
 from itertools import pairwise
 
@@ -21,17 +22,22 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, layout: Layout, scoring:
     group = heads // kv_heads
     folded = query.reshape(1, rows, kv_heads, group, -1).transpose(1, 2).flatten(2, 3)
     starts, parts = layout.starts.tolist(), []
+    # The kernel gives a thread whole heads, so keys are split until all threads have as much to do.
+    shares = math.lcm(kv_heads, torch.get_num_threads()) // kv_heads if query.is_cpu else 1
     spans = pairwise(starts)
     places = zip(spans, layout.first.tolist(), layout.past.tolist(), strict=True)
     for request, ((start, end), first, past) in enumerate(places):
         if start == end:
             continue
         own, mixed = folded.narrow(2, start * group, (end - start) * group), None
-        for low, high, mask in _segments(layout, request, end - start, first, past):
+        for low, high, mask in _segments(layout, request, end - start, first, past, shares):
             if mask is not None and len(mask) > 1:
                 mask = mask.repeat_interleave(group, 0)
             seen = _slots(keys, request, low, high), _slots(values, request, low, high)
-            part, part_sum = _attend_to(own, *seen, mask, scoring)
+            if mask is None and high - low > SHORT_CONTEXT + 1 and shares > 1:
+                part, part_sum = _attend_in_shares(own, *seen, shares, scoring)
+            else:
+                part, part_sum = _attend_to(own, *seen, mask, scoring)
             if mixed is None:
                 mixed, log_sum = part, part_sum
             else:
@@ -56,7 +62,7 @@ def _slots(buffer: Tensor, request: int, low: int, high: int) -> Tensor:
 
 
 def _segments(
-    layout: Layout, request: int, rows: int, first: int, past: int
+    layout: Layout, request: int, rows: int, first: int, past: int, shares: int
 ) -> Iterator[tuple[int, int, Tensor | None]]:
     """Ranges of slots, each with its mask. Every row sees a key in the first."""
 
@@ -68,24 +74,34 @@ def _segments(
     window = layout.window or past + size
     first = min(first, past)
     oldest = max(first, past - window + 1)
-    if size == 1:
+    if size == 1 and (past - oldest <= SHORT_CONTEXT or shares == 1):
         yield oldest, past + 1, padding(oldest, past + 1)
         return
-    tree_mask = layout.tree_mask[request, :rows, :size]
     # The oldest keys leave the window one by one, as the rows get deeper.
     shared = min(past, max(oldest, past + size - window))
-    if oldest == shared and past - shared <= SHORT_CONTEXT and layout.key_mask is None:
-        yield shared, past + size, torch.constant_pad_nd(tree_mask, (past - shared, 0))
-        return
-    yield past, past + size, tree_mask
+    # The tree's segment takes a short context, or what is left over from equal shares of a long one.
+    recent = past - shared if past - shared <= SHORT_CONTEXT else (past - shared) % shares
+    recent = past - (recent if layout.key_mask is None else 0)
+    tree_mask = layout.tree_mask[request, :rows, :size]
+    yield recent, past + size, torch.constant_pad_nd(tree_mask, (past - recent, 0))
     if oldest < shared:
         slots = torch.arange(oldest, shared, device=layout.depths.device)
         gone = slots <= layout.depths[request, :rows, None] + (past - window)
         if (mask := padding(oldest, shared)) is not None:
             gone |= mask < 0
         yield oldest, shared, additive(gone, layout.tree_mask.dtype)
-    if shared < past:
-        yield shared, past, padding(shared, past)
+    if shared < recent:
+        yield shared, recent, padding(shared, recent)
+
+
+def _attend_in_shares(
+    query: Tensor, keys: Tensor, values: Tensor, shares: int, scoring: Scoring
+) -> tuple[Tensor, Tensor]:
+    keys, values = (each.view(each.shape[1], shares, -1, each.shape[3]) for each in (keys, values))
+    queries = query.transpose(0, 1).expand(-1, shares, -1, -1)
+    parts, log_sums = _attend_to(queries, keys, values, None, scoring)
+    mixed = (parts * log_sums.softmax(1)[..., None]).sum(1).to(parts.dtype)
+    return mixed[None], log_sums.logsumexp(1)[None]
 
 
 def _attend_to(

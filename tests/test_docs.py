@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 import treespec
+from tests.heads.test_decoding import TINY, load_target
+from tests.hf.tiny import PROMPT
 from treespec.cli import main
 
 ROOT = Path(__file__).parents[1]
@@ -28,11 +30,19 @@ def readers_own_model():
     }
 
 
+def readers_own_head():
+    inputs = {"input_ids": PROMPT}
+    return {"model": load_target(), "inputs": inputs, "name": str(TINY / "eagle3")}
+
+
+GIVEN = {"README.md": readers_own_model, "heads.md": readers_own_head}
+
+
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name
 )
 def test_examples(page, capsys):
-    names = readers_own_model() if page.name == "README.md" else {}
+    names = GIVEN.get(page.name, dict)()
     for language, code in BLOCK.findall(page.read_text()):
         if language == "python":
             exec(code, names)

@@ -1,10 +1,12 @@
 import io
 import re
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
 
+from tests.heads.test_decoding import TINY
 from tests.hf import tiny
 
 PROMPT = "abcabcabd"
@@ -73,3 +75,20 @@ def test_bad_input_is_named(generate, words, cause):
     status, out, err = generate(*words)
     assert (status, out) == (2, "")
     assert cause in err
+
+
+def test_a_trained_head(cli, tmp_path):
+    target = shutil.copytree(TINY / "target", tmp_path / "target")
+    tiny.tokenizer().save_pretrained(target)
+    words = "generate", PROMPT, "--model", target, "--max-new-tokens", 40, "--shape", "2,2,1"
+    results = [cli(*words, "--compare", *own) for own in ([], ["--drafter", TINY / "eagle3"])]
+    assert [each.status for each in results] == [0, 0]
+    lookup, head = (int(re.search(r"in (\d+) passes", each.err)[1]) for each in results)
+    assert head < lookup
+    status, _, err = cli(*words, "--drafter", target)
+    assert (status, "not that of an EAGLE-3" in err) == (2, True)
+
+
+def test_a_released_abbreviation_still_means_the_draft_model(generate, answer, folder):
+    status, out, err = generate(PROMPT, "--draft", folder, "--shape", "1,1")
+    assert (status, out, "in 14 passes" in err) == (0, answer, True)

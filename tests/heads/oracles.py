@@ -8,6 +8,7 @@ import json
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
+import pytest
 import safetensors.torch
 import torch
 import transformers as hf
@@ -65,7 +66,7 @@ def rewrite(folder, config=None, tensors=None):
 
 
 def by_speculators(folder, kind, family, layer=(), vocabulary=20, reads=READS, **switches):
-    import speculators
+    speculators = pytest.importorskip("speculators")
 
     model = tiny.build("llama", num_hidden_layers=LAYERS)
     model.save_pretrained(folder / "target")

@@ -6,9 +6,11 @@ rank, its top 3, and the passes that each of two fixed shapes must then take.
 
 import copy
 import json
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -186,3 +188,49 @@ def test_at_10_000_tokens_a_step_reads_only_its_own_features(head, monkeypatch):
     generate(target(), prompt, max_new_tokens=10, drafter=drafter, shape=TreeShape([2, 2, 1]))
     assert sum(rows) == 10_000 + 9
     assert 0 < max(allocated) < 0.25
+
+
+@pytest.mark.parametrize("first_turn", [1, 9])
+@pytest.mark.parametrize("only_new", [False, True])
+def test_a_copied_cache_gives_the_drafts_of_one_long_call(first_turn, only_new):
+    options = {"drafter": TINY / "eagle3", "shape": fixed("eagle3", "tree15")}
+    rows, cache, prefill = [], hf.DynamicCache(), HeadDrafting.prefill
+
+    def noting(drafting, *arguments):
+        prefill(drafting, *arguments)
+        rows.append(int(drafting.context.past))
+
+    text = generate(target(), tiny.PROMPT, max_new_tokens=first_turn, cache=cache, **options)
+    assert b"treespec." not in pickle.dumps(cache)
+    with patch.object(HeadDrafting, "prefill", noting):
+        for turn in range(2):
+            cache, text = copy.deepcopy(cache), torch.cat([text, text[:, :7]], 1)
+            skipped = cache.get_seq_length() * (only_new and turn == 0)
+            inputs = {
+                "attention_mask": torch.ones_like(text),
+                "prefill_chunk_size": 3,
+                "cache": cache,
+            }
+            new = generate(target(), text[:, skipped:], max_new_tokens=5, **inputs, **options)
+            assert rows[-1] == text.shape[1]
+            assert torch.equal(new, target().generate(text, max_new_tokens=5)[:, skipped:])
+            text = torch.cat([text[:, :skipped], new], 1)
+
+
+@trained
+def test_int32_tokens_autocast_and_a_copied_head(head):
+    model, drafter = copy.deepcopy((model := load_target(), load_drafter(TINY / head, model)))
+    expected, stats = model.generate(tiny.PROMPT, max_new_tokens=20), Stats()
+    options = {"max_new_tokens": 20, "drafter": drafter, "nodes": 15}
+    assert torch.equal(generate(model, tiny.PROMPT.int(), **options), expected)
+    with torch.autocast("cpu", torch.bfloat16):
+        generate(model, tiny.PROMPT, **options, stats=stats)
+    assert stats.drafted > 3
+
+
+def test_a_shape_is_drafted_to_its_full_depth():
+    stats, chain = Stats(), TreeShape([1] * 12, max_nodes=12)
+    generate(
+        target(), tiny.PROMPT, max_new_tokens=99, drafter=TINY / "eagle3", shape=chain, stats=stats
+    )
+    assert stats.rows > 11 * (stats.passes - 1)

@@ -51,14 +51,17 @@ class Loop:
         self.drafts = drafts_for(drafter, self.step, self.graphs, texts)
         self.offers = Offers(self.step, texts)
 
-    def start(self, prompts: torch.Tensor, output: Output) -> None:
-        """Takes each request's first token from the prefill's `output`."""
+    def start(self, prompts: torch.Tensor, output: Output, keeps_drafter: bool) -> None:
+        """Takes each request's first token from the prefill's `output`.
+
+        A drafter that is kept for another turn reads the prompts even if no step follows.
+        """
         lone = Tree.empty(1, batch=len(prompts), like=self.state.root)
         accepted = self.step.accept(lone, output).accepted
         advance(self.state, accepted)
         self._emit(accepted)
         self._finish_pass(0, 0)
-        if self.texts.unfinished():
+        if keeps_drafter or self.texts.unfinished():
             self.drafts.start(prompts, output, self.state)
         self.watch.lap("draft")
 

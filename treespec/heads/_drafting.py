@@ -1,7 +1,5 @@
 """A head's work on one call."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
@@ -16,21 +14,11 @@ from treespec.decode._sizing import WIDEST
 from treespec.drafters._protocol import Drafter
 from treespec.heads._context import Context
 from treespec.heads._head import Head, Text
+from treespec.heads._memory import Memory
 from treespec.modeling._cache import BorrowedCache
 
+DEPTH = 7  # of a scored tree, where the head sets no limit
 PROMPT_ROWS = 256  # in one pass
-
-
-class Memory(NamedTuple):
-    """A head's cache, for the next turn."""
-
-    layers: list[tuple[Tensor, Tensor]]
-    past: Tensor  # each request's rows
-    ends: Tensor  # the target's slot after the last of them
-
-    def up_to(self, slots: Tensor) -> "Memory":
-        lost = (self.ends - slots).clamp(min=0)
-        return Memory(self.layers, (self.past - lost).clamp(min=0), self.ends - lost)
 
 
 class HeadDrafting(ManagedDrafter):
@@ -46,6 +34,7 @@ class HeadDrafting(ManagedDrafter):
     ) -> None:
         self.head, self.layers, self.lookup = head, head.reads, lookup
         self.captured, self.shape, self.target, self._earlier = captured, shape, target, memory
+        self.depth = head.depth or DEPTH
         self.device = next(head.parameters()).device
         self.nodes, self.level_cost, self.levels = WIDEST - 1, 0.0, 1
 
@@ -68,7 +57,7 @@ class HeadDrafting(ManagedDrafter):
         real = torch.ones_like(tokens) if state.padding_mask is None else state.padding_mask != 0
         real = real[:, -length:].long()
         order, counts = real.argsort(dim=1, descending=True, stable=True), real.sum(1)
-        following = tokens[:, -length:].gather(1, order).roll(-1, 1)
+        following = tokens[:, -length:].long().gather(1, order).roll(-1, 1)
         following.scatter_(1, (counts[:, None] - 1).clamp(min=0), state.root[:, None])
         self.context.reserve(length)
         for start in range(0, length, PROMPT_ROWS):
@@ -86,12 +75,12 @@ class HeadDrafting(ManagedDrafter):
 
     def reserve(self, rows: int) -> bool:
         """Makes room to commit that many rows, or to draft."""
-        branches = BEAM * self.head.depth if self.shape is None else self.shape.width
+        branches = BEAM * self.depth if self.shape is None else self.shape.width
         return self.context.reserve(max(rows, branches, self.head.scratch))
 
     def propose(self, state: State, *, out: Tree) -> Tensor:
         cost = None if self.captured else self.level_cost
-        beam = Beam(self.nodes, self.head.depth, state.remaining > 0, cost)
+        beam = Beam(self.nodes, self.depth, state.remaining > 0, cost)
         plan: Plan = self.shaped or beam
         logprobs = self.head.propose(self.last, state, self.context, plan, out)
         self.levels = beam.levels
@@ -128,8 +117,5 @@ class HeadDrafting(ManagedDrafter):
         else:
             self.last = last
 
-    def memory(self) -> Memory | None:
-        """None if the call ended before any draft."""
-        if not hasattr(self, "context"):
-            return self._earlier
+    def memory(self) -> Memory:
         return Memory(self.context.layers(), self.context.past, self.ends)

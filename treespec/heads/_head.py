@@ -25,7 +25,7 @@ class Head(torch.nn.Module):
     """Weights alone, which calls and threads can share."""
 
     reads: tuple[int, ...]  # indices into the target's hidden_states
-    depth = 7  # of its deepest draft
+    depth = 0  # of its deepest draft, or 0 for no limit
     scratch = 0  # the most rows that a draft caches, beyond one for each row with children
     attention: MakeAttention = TreeAttention
     windows: list[int | None]  # for each layer with a cache
@@ -44,7 +44,8 @@ class Head(torch.nn.Module):
         self, last: Tensor, state: State, context: Context, plan: Plan, out: Tree
     ) -> Tensor:
         names = None if self.names is None else self.names.to(state.root.device)
-        return grow(state.root, self.expander(last, state, context), plan, self.depth, out, names)
+        expand = self.expander(last, state, context)
+        return grow(state.root, expand, plan, self.depth or plan.depth, out, names)
 
 
 class Autoregressive(Head):

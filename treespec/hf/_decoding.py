@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -18,12 +19,13 @@ from treespec.decode._protocols import Output, State
 from treespec.decode._sizing import AdaptiveSize, FixedSize
 from treespec.decode._stats import Stats, Stopwatch
 from treespec.decode._texts import Texts
+from treespec.heads._memory import remember
 from treespec.hf._draft_model import BatchModelDrafter, ModelDrafter
 from treespec.hf._heads import HeadDrafter
 from treespec.hf._probe import target_attention
 from treespec.hf._ranks import Ranks
 from treespec.hf._records import record_of
-from treespec.hf._support import has_foreign_hooks
+from treespec.hf._support import has_foreign_hooks, prompt_slots
 from treespec.hf._target import ModelTarget, hidden_state_options
 from treespec.modeling._cache import BorrowedCache, layer_windows
 from treespec.planning._timing import CostCurve
@@ -56,7 +58,8 @@ def decode(
     device = state_device(model.device) if len(devices) == 1 else HOST
 
     def on_graph_failure(reason: str) -> None:
-        record.without_graphs.add(type(options.drafter))
+        if "OutOfMemoryError" not in reason:  # The next call may have room.
+            record.without_graphs.add(type(options.drafter))
         warn_without_graphs(reason)
 
     captured = _wants_graphs(model, options) and type(drafter) not in record.without_graphs
@@ -102,15 +105,17 @@ def decode(
         agree=options.ranks.agree,
         watch=watch,
     )
+    goes_back = config.return_dict_in_generate or getattr(returned, "_is_user_defined", False)
     try:
         cache.release_source()
-        loop.start(input_ids, output)
+        loop.start(input_ids, output, keeps_drafter=goes_back and head is not None)
         del output  # It may hold hidden states for the whole prompt.
         loop.run()
-        if config.return_dict_in_generate or getattr(returned, "_is_user_defined", False):
+        if goes_back:
             loop.catch_up()
             if head is not None:
-                head._remember(cache, drafter, texts.sequences(input_ids))
+                first = cache.length - input_ids.shape[1]
+                remember(source, head._head, drafter.memory(), texts.sequences(input_ids), first)
     finally:
         cache.give_back(min(loop.lengths))
 
@@ -129,25 +134,18 @@ def _prefill(
 ) -> Output:
     inputs = inputs | hidden_state_options(layers) | {"use_cache": True}
     length, step, states = input_ids.shape[1], config.prefill_chunk_size, []
-    mask, ends = inputs.get("attention_mask"), [length]
+    ends, slots = [length], prompt_slots(config, inputs, length)
     if layers and step:  # transformers would give the last chunk's hidden states alone.
-        cached = int(inputs["cache"].get_seq_length()) - (
-            0 if mask is None else mask.shape[1] - length
-        )
+        cached = int(inputs["cache"].get_seq_length()) - (slots - length)
         ends[:0] = range(max(0, cached) + step, length, step)
-    for end in ends:
-        whole = inputs if end == length else _up_to(inputs, end - length, input_ids)
-        outputs = model._prefill(input_ids[:, :end], config, dict(whole))
+        if inputs.get("attention_mask") is None:
+            inputs["attention_mask"] = input_ids.new_ones(len(input_ids), slots)
+    for start, end in pairwise([0, *ends]):
+        cut = ("attention_mask", "position_ids") if end < length else ()
+        own = inputs | {name: inputs[name][:, : end - length] for name in cut}
+        # Of a whole text transformers skips what is cached. Otherwise it reads all that it gets.
+        outputs = model._prefill(input_ids[:, start * (slots > length) : end], config, own)
         states.append([outputs.hidden_states[at] for at in layers])
     wait_for(outputs.logits.device)
     joined = (torch.cat(each, 1) if each[1:] else each[0] for each in zip(*states, strict=True))
     return Output(outputs.logits[:, -1:], tuple(joined))
-
-
-def _up_to(inputs: dict[str, Any], end: int, input_ids: Tensor) -> dict[str, Any]:
-    mask = inputs.get("attention_mask")
-    mask = torch.ones_like(input_ids) if mask is None else mask
-    return inputs | {
-        "attention_mask": mask[:, :end],
-        "position_ids": inputs["position_ids"][:, :end],
-    }

@@ -2,7 +2,6 @@
 
 import os
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -14,9 +13,10 @@ from treespec.decode._protocols import Output, State
 from treespec.decode._sizing import WIDEST
 from treespec.drafters._drafters import Merged
 from treespec.drafters._protocol import Drafter
-from treespec.heads._drafting import HeadDrafting, Memory
+from treespec.heads._drafting import HeadDrafting
 from treespec.heads._head import Head
 from treespec.heads._loading import head_of, load_head, naming
+from treespec.heads._memory import recall
 from treespec.heads._mtp import Mtp
 from treespec.hf._prepack import is_prepacked, prepack
 from treespec.hf._probe import takes_tree_attention
@@ -70,7 +70,7 @@ def assistant_drafter(assistant: Any, model: Any) -> "HeadDrafter | None":
 
 
 def _fingerprint(model: Any) -> tuple[Any, ...]:
-    return id(model.get_input_embeddings()), model.device, model.dtype
+    return model.get_input_embeddings(), model.device, model.dtype
 
 
 class HeadDrafter:
@@ -81,8 +81,6 @@ class HeadDrafter:
 
     def __init__(self, head: Head, model: Any, lookup: bool | Drafter) -> None:
         self._head, self._lookup, self._target = head, lookup, _fingerprint(model)
-        # By the caller's cache: the head's own, and the texts that it was made from.
-        self._memories: WeakKeyDictionary[Any, tuple[Memory, Tensor]] = WeakKeyDictionary()
 
     @property
     def layers(self) -> tuple[int, ...]:
@@ -115,20 +113,5 @@ class HeadDrafter:
             shape=shape,
             lookup=lookup if shape is None else None,
             target=cache,
-            memory=self._recall(cache, prompts),
+            memory=recall(cache.source, self._head, prompts, cache.length - prompts.shape[1]),
         )
-
-    def _recall(self, cache: BorrowedCache, prompts: Tensor) -> Memory | None:
-        """What the last turn left, as far as the text is still the same."""
-        memory, texts = self._memories.pop(cache.source, (None, prompts))
-        if memory is None or len(texts) != len(prompts):
-            return None
-        if prompts.shape[1] != cache.length:  # Only the new tokens were passed.
-            return memory
-        shared = min(texts.shape[1], prompts.shape[1])
-        same = (texts[:, :shared] == prompts[:, :shared]).cumprod(1).sum(1)
-        return memory.up_to(same.to(memory.past.device) - 1)  # A row holds the next token too.
-
-    def _remember(self, cache: BorrowedCache, drafting: HeadDrafting, texts: Tensor) -> None:
-        if (memory := drafting.memory()) is not None:
-            self._memories[cache.source] = memory, texts

@@ -92,11 +92,19 @@ def check_call(model: Any, options: Any, inputs: dict[str, Any], prompt_length: 
             refuse(name, "it gives the model tokens, positions and a mask, and nothing else")
     if inputs["position_ids"].ndim != 2:
         refuse(type(model).__name__, "its positions have more than one axis")
-    mask = inputs.get("attention_mask")
-    cached = prompt_length if mask is None else mask.shape[-1]
+    cached = prompt_slots(options, inputs, prompt_length)
     check_cache(model, inputs.get("cache"), cached + options.max_length - prompt_length - 1)
     ends = inputs["position_ids"][:, -1].tolist()
     check_rope(model, min(ends) + 1, max(ends) + options.max_length - prompt_length - 1)
+
+
+def prompt_slots(options: Any, inputs: dict[str, Any], prompt_length: int) -> int:
+    """With the cached tokens, which a caller may leave out of `input_ids`, but not of the mask."""
+    if (mask := inputs.get("attention_mask")) is not None:
+        return int(mask.shape[-1])
+    return int(
+        getattr(options, "_mask_length", None) or prompt_length
+    )  # A mask of ones is dropped.
 
 
 def check_cache(model: Any, cache: Any, slots: int) -> None:

@@ -132,7 +132,8 @@ class TreeAttention(Attention):
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
     ) -> Tensor:
         keys, values, _ = self.write(layer, key, value)
-        out = attend(_by_row(query), keys, values, self.layouts[self.members[layer][0]], scoring)
+        rows = _by_row(query).to(keys.dtype)  # Autocast may have changed it.
+        out = attend(rows, keys, values, self.layouts[self.members[layer][0]], scoring)
         return out.view(len(query), -1, *out.shape[1:])
 
     def update(

@@ -1,0 +1,72 @@
+"""Growing a tree from scores, and merging it with a lookup's."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests import plain
+from treespec import Tree
+from treespec.decode._candidates import Candidates, Source, merge
+from treespec.decode._growth import Beam, grow
+
+
+def chances_by_path(tokens, parents, logprobs):
+    rows = [row for row, parent in enumerate(parents) if parent < row]
+    paths = (tuple(tokens[each] for each in plain.path_to(parents, row)[1:]) for row in rows)
+    return {
+        path: float(np.exp(float(logprobs[row]))) for path, row in zip(paths, rows, strict=True)
+    }
+
+
+def grown(table, nodes, level_cost):
+    """The paths from root 0, where each token's children depend on it alone, and the passes."""
+    widths, root = [], torch.zeros(1, dtype=torch.long)
+
+    def expand(frontier):
+        widths.append(frontier.width)
+        return table[frontier.last_tokens]
+
+    out = Tree.empty(1 + nodes, batch=1, like=root)
+    logprobs = grow(root, expand, Beam(nodes, 7, root == 0, level_cost), 7, out)
+    return chances_by_path(out.tokens[0].tolist(), out.parents[0].tolist(), logprobs[0]), widths
+
+
+@pytest.mark.parametrize("level_cost", [None, 0.0])
+@pytest.mark.parametrize("seed", range(5))
+def test_a_beam_finds_the_likeliest_paths(seed, level_cost):
+    table = (2 * torch.randn(9, 9, generator=torch.manual_seed(seed))).log_softmax(-1)
+    frontier, best = {(t,): table[0, t] for t in range(9)}, set()
+    for _ in range(7):
+        best.add(path := max(frontier, key=frontier.get))
+        score = frontier.pop(path)
+        frontier |= {(*path, t): score + table[path[-1], t] for t in range(9)}
+    assert grown(table, 7, level_cost)[0].keys() == best
+
+
+def test_growth_stops_where_a_level_costs_more_than_it_gains():
+    halving = torch.tensor([0.5] + [0.5 / 99] * 99).log().expand(100, -1)
+    assert grown(halving, 63, None)[1] == [1] + [8] * 6
+    assert grown(halving, 63, 0.05)[1] == [1] * 4
+    assert grown(halving, 63, 0.3)[1] == [1]
+
+
+def candidates(tokens, parents, chances, width=6):
+    found = Candidates.roots(1, width)
+    own = 0, slice(1, 1 + len(tokens))
+    found.tokens[own], found.parents[own], found.logprobs[own] = tokens, parents, np.log(chances)
+    return found
+
+
+def test_the_head_shares_what_the_lookup_leaves():
+    head = candidates([7, 8, 9, 5], [0, 0, 1, 0], [0.6, 0.2, 0.5, 0.001])
+    lookup = candidates([8, 4, 3], [0, 1, 0], [0.4, 0.9, 0.1])
+    tokens, parents, logprobs, sources = (each[0].tolist() for each in merge(head, lookup))
+    expected = {(7,): 0.3, (8,): 0.5, (7, 9): 0.5, (8, 4): 0.9, (3,): 0.1}
+    assert chances_by_path(tokens, parents, logprobs) == pytest.approx(expected)
+    assert dict(zip(tokens[1:], sources[1:], strict=True)) == {
+        7: Source.DRAFTER,
+        9: Source.DRAFTER,
+        8: Source.BOTH,
+        3: Source.LOOKUP_AGAINST_HEAD,
+        4: Source.LOOKUP_BELOW_HEAD,
+    }

@@ -80,13 +80,10 @@ class DFlash(Trained):
         self.rotary_emb = qwen3.Qwen3RotaryEmbedding(config).to(model.device)
         with torch.device("meta"):
             layers = (qwen3.Qwen3DecoderLayer(config, at) for at in range(len(self.windows)))
-            self.layers, self.fc = (
-                nn.ModuleList(layers),
-                nn.Linear(len(self.reads) * width, width, False),
-            )
-            self.hidden_norm, self.norm = (
-                qwen3.Qwen3RMSNorm(width, config.rms_norm_eps) for _ in "12"
-            )
+            self.layers = nn.ModuleList(layers)
+            self.fc = nn.Linear(len(self.reads) * width, width, bias=False)
+            self.hidden_norm = qwen3.Qwen3RMSNorm(width, config.rms_norm_eps)
+            self.norm = qwen3.Qwen3RMSNorm(width, config.rms_norm_eps)
             self.extend(top)
         top.require(target_hidden_size=width)
         inner.refuse_others(*LAYER_SWITCHES, only_true=True)

@@ -49,8 +49,9 @@ class HeadDrafting(ManagedDrafter):
         past = torch.zeros_like(state.root)
         if self._earlier is not None:
             layers, past, _ = self._earlier.up_to(state.past - length)
-        options = {"captured": self.captured, "target": self.target}
-        self.context = Context(layers, head.windows, past, head.attention, **options)  # type: ignore[arg-type]
+        self.context = Context(
+            layers, head.windows, past, head.attention, captured=self.captured, target=self.target
+        )
         self._earlier, self.last = None, torch.empty(0)
 
         # Each request's real tokens come first, so that the cache holds no padding.

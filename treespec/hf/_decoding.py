@@ -1,8 +1,6 @@
 """One call: the prefill, the loop, and the cache's way back."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -11,22 +9,23 @@ from transformers import DynamicCache
 
 from treespec.core._topology import Topology
 from treespec.decode import _cuda_graph
-from treespec.decode._devices import HOST, state_device, wait_for
+from treespec.decode._devices import HOST, state_device
 from treespec.decode._drafts import is_batch_drafter
 from treespec.decode._graphs import warn_without_graphs
 from treespec.decode._loop import Loop
-from treespec.decode._protocols import Output, State
+from treespec.decode._protocols import State
 from treespec.decode._sizing import AdaptiveSize, FixedSize
 from treespec.decode._stats import Stats, Stopwatch
 from treespec.decode._texts import Texts
 from treespec.heads._memory import remember
 from treespec.hf._draft_model import BatchModelDrafter, ModelDrafter
 from treespec.hf._heads import HeadDrafter
+from treespec.hf._prefill import prefill
 from treespec.hf._probe import target_attention
 from treespec.hf._ranks import Ranks
 from treespec.hf._records import record_of
-from treespec.hf._support import has_foreign_hooks, prompt_slots
-from treespec.hf._target import ModelTarget, hidden_state_options
+from treespec.hf._support import has_foreign_hooks
+from treespec.hf._target import ModelTarget
 from treespec.modeling._cache import BorrowedCache, layer_windows
 from treespec.planning._timing import CostCurve
 
@@ -78,7 +77,7 @@ def decode(
 
     watch, returned = Stopwatch(options.stats), inputs.get("cache")
     source = DynamicCache(config=model.config) if returned is None else returned
-    output = _prefill(model, input_ids, config, inputs | {"cache": source}, layers)
+    output = prefill(model, input_ids, config, inputs | {"cache": source}, layers)
     mask = inputs.get("attention_mask")
     cache = BorrowedCache(source, layer_windows(model), mask)
     last = input_ids[:, -1], inputs["position_ids"][:, -1].expand(len(input_ids))
@@ -127,25 +126,3 @@ def _wants_graphs(model: Any, options: Options) -> bool:
             options.ranks.groups or has_foreign_hooks(model)
         )
     return options.cuda_graph
-
-
-def _prefill(
-    model: Any, input_ids: Tensor, config: Any, inputs: dict[str, Any], layers: Sequence[int]
-) -> Output:
-    inputs = inputs | hidden_state_options(layers) | {"use_cache": True}
-    length, step, states = input_ids.shape[1], config.prefill_chunk_size, []
-    ends, slots = [length], prompt_slots(config, inputs, length)
-    if layers and step:  # transformers would give the last chunk's hidden states alone.
-        cached = int(inputs["cache"].get_seq_length()) - (slots - length)
-        ends[:0] = range(max(0, cached) + step, length, step)
-        if inputs.get("attention_mask") is None:
-            inputs["attention_mask"] = input_ids.new_ones(len(input_ids), slots)
-    for start, end in pairwise([0, *ends]):
-        cut = ("attention_mask", "position_ids") if end < length else ()
-        own = inputs | {name: inputs[name][:, : end - length] for name in cut}
-        # Of a whole text transformers skips what is cached. Otherwise it reads all that it gets.
-        outputs = model._prefill(input_ids[:, start * (slots > length) : end], config, own)
-        states.append([outputs.hidden_states[at] for at in layers])
-    wait_for(outputs.logits.device)
-    joined = (torch.cat(each, 1) if each[1:] else each[0] for each in zip(*states, strict=True))
-    return Output(outputs.logits[:, -1:], tuple(joined))

@@ -89,6 +89,7 @@ class HeadDrafter:
     def prefill(self, tokens: Tensor, output: Output, state: State) -> None:
         self._wrapped = HeadDrafting(self._head, captured=True)
         self._wrapped.prefill(tokens, output, state)
+        # A wrapper gives it no turn between steps, so its cache cannot grow later.
         self._wrapped.reserve(int(state.remaining.max()) + 16 * WIDEST)
 
     def propose(self, state: State, *, out: Tree) -> Tensor:

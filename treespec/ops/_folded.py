@@ -79,7 +79,7 @@ def _segments(
         return
     # The oldest keys leave the window one by one, as the rows get deeper.
     shared = min(past, max(oldest, past + size - window))
-    # The tree's segment takes a short context, or what is left over from equal shares of a long one.
+    # The tree's segment takes a short context, or what equal shares of a long one leave over.
     recent = past - shared if past - shared <= SHORT_CONTEXT else (past - shared) % shares
     recent = past - (recent if layout.key_mask is None else 0)
     tree_mask = layout.tree_mask[request, :rows, :size]

@@ -40,7 +40,7 @@ def remember(cache: Any, head: Any, memory: Memory, tokens: Tensor, first: int) 
 
 def recall(cache: Any, head: Any, tokens: Tensor, first: int) -> Memory | None:
     """What the last turn left, as far as the text is still the same."""
-    memories = getattr(cache, ATTRIBUTE, None)
+    memories: _Memories | None = getattr(cache, ATTRIBUTE, None)
     if not memories or head not in memories.by_head:
         return None
     memory, earlier, earlier_first = memories.by_head[head]

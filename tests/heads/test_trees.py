@@ -46,7 +46,7 @@ def test_a_beam_finds_the_likeliest_paths(seed, level_cost):
 def test_growth_stops_where_a_level_costs_more_than_it_gains():
     halving = torch.tensor([0.5] + [0.5 / 99] * 99).log().expand(100, -1)
     assert grown(halving, 63, None)[1] == [1] + [8] * 6
-    assert grown(halving, 63, 0.05)[1] == [1] * 4
+    assert grown(halving, 63, 0.04)[1] == [1] * 4
     assert grown(halving, 63, 0.3)[1] == [1]
 
 

@@ -130,23 +130,26 @@ class RequestDrafts:
 
 
 class MergedDrafts:
-    def __init__(self, head: Drafts, lookup: Drafts) -> None:
-        self.parts = head, lookup
+    def __init__(self, head: BatchDrafts, lookup: RequestDrafts) -> None:
+        self.head, self.lookup = head, lookup
 
     def start(self, prompts: torch.Tensor, output: Output, state: State) -> None:
-        for part in self.parts:
-            part.start(prompts, output, state)
+        self.head.start(prompts, output, state)
+        self.lookup.start(prompts, output, state)
 
     def prepare(self, nodes: int, cost: float) -> None:
-        for part in self.parts:
-            part.prepare(nodes, cost)
+        """The head can win only the chance that the lookup leaves, so its time weighs more."""
+        if nodes:
+            self.found = found = self.lookup.propose(nodes)
+            taken = (np.exp(found.logprobs) * (found.parents == 0))[:, 1:].sum(1)
+            cost /= max(0.01, 1 - float(taken[self.lookup.texts.live()].min()))
+        self.head.prepare(nodes, cost)
 
     def propose(self, nodes: int) -> Candidates:
-        return merge(*(part.propose(nodes) for part in self.parts))
+        return merge(self.head.propose(nodes), self.found)
 
     def learn(self, result: Result, accepted: Accepted, emitted: list[list[int]]) -> None:
-        for part in self.parts:
-            part.learn(result, accepted, emitted)
+        self.lookup.learn(result, accepted, emitted)
 
 
 def _read(draft: Any, vocabulary: int, width: int) -> tuple[Any, Any, Any]:

@@ -14,7 +14,7 @@ from treespec.core._topology import Topology
 from treespec.core._tree import Tree
 
 BEAM = 8
-CHILD_CHANCE = 0.5  # about how often a row's drafted children hold the next token
+CHILD_GAIN = 0.35  # in tokens: what children add to an accepted row, less the cost of their rows
 
 
 class Frontier(NamedTuple):
@@ -100,7 +100,7 @@ class Beam:
         worthy = (best > math.log(max(1e-30, self.level_cost / 2))) & self.live[:, None]
         if (drafted := torch.cat(scores, 1)).shape[1] >= self.nodes:
             worthy &= best > drafted.topk(self.nodes).values[:, -1:]
-        gain = CHILD_CHANCE * float(best.exp().where(worthy, 0).sum(1).max())
+        gain = CHILD_GAIN * float(best.exp().where(worthy, 0).sum(1).max())
         return chosen[:, : int(worthy.sum(1).max())] if gain > self.level_cost else None
 
 

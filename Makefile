@@ -15,7 +15,7 @@ demo: $(VENV)/.hf $(VENV)/.built
 dev: $(VENV)/.dev $(VENV)/.built
 
 test: dev
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: dev
 	$(BIN)/ruff check

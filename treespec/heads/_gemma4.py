@@ -9,7 +9,7 @@ from treespec.decode._cache import LayerGroup
 from treespec.decode._growth import Expand, Frontier
 from treespec.decode._protocols import State
 from treespec.heads._context import Context
-from treespec.heads._head import Head, Text
+from treespec.heads._head import Head, Text, check_fit
 from treespec.modeling._attention import intercepted
 from treespec.ops._layout import Scoring
 
@@ -31,15 +31,13 @@ class Gemma4Assistant(Head):
             {k: config.per_layer_config[at].head_dim for at, k in enumerate(config.layer_types)}
             for config in (own, target)
         ]
-        for what, wanted, found in [
+        check_fit(
             ("width", assistant.config.backbone_hidden_size, target.hidden_size),
             ("vocabulary", own.vocab_size, target.vocab_size),
             ("size of heads", sizes[0], {kind: sizes[1][kind] for kind in self.sources}),
             ("device", assistant.device, model.device),
             ("dtype", assistant.dtype, model.dtype),
-        ]:
-            if wanted != found:
-                raise ValueError(f"it is for a target whose {what} is {wanted}, not {found}")
+        )
         self.assistant, self.kinds, self.windows, self.cached = assistant, own.layer_types, [], []
         self._lent = (model.get_input_embeddings(),)
 

@@ -12,6 +12,13 @@ from treespec.heads._context import Context, MakeAttention
 from treespec.modeling._attention import TreeAttention
 
 
+def check_fit(*sizes: tuple[str, Any, Any]) -> None:
+    """Each is a name, what a head needs or None if it does not say, and what the target has."""
+    for what, needed, found in sizes:
+        if needed is not None and needed != found:
+            raise ValueError(f"it is for a target whose {what} is {needed}, not {found}")
+
+
 class Text(NamedTuple):
     """Consecutive tokens that the target has read, ``[B, N]``."""
 

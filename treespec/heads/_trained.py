@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from treespec.heads._checkpoint import Settings
-from treespec.heads._head import Head
+from treespec.heads._head import Head, check_fit
 
 MOST_LAYERS = 64
 # The keys of every checkpoint that `speculators` writes, which say nothing about the computation.
@@ -53,13 +53,11 @@ class Trained(Head):
         self.draft_vocabulary: int = settings.get("draft_vocab_size", int, config.vocab_size)
         target = model.config.get_text_config(decoder=True)
         self.target_layers, self.target_width = target.num_hidden_layers, target.hidden_size
-        for what, own, theirs in [
+        check_fit(
             ("width", config.hidden_size, target.hidden_size),
             ("vocabulary", config.vocab_size, target.vocab_size),
             ("number of layers", settings.get("num_target_layers", int, None), self.target_layers),
-        ]:
-            if own not in (None, theirs):
-                raise ValueError(f"it is for a target whose {what} is {own}, not {theirs}")
+        )
         kinds = settings.get("layer_types", list, ["full_attention"] * config.num_hidden_layers)
         window = settings.get("sliding_window", int, None)
         self.windows = [window if each == "sliding_attention" else None for each in kinds]

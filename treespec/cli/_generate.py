@@ -162,7 +162,7 @@ def encode(tokenizer: Any, prompt: str, raw: bool) -> Any:
 
 
 def check_length(model: Any, prompt_tokens: int, new_tokens: int) -> None:
-    from treespec.hf._target import position_limit
+    from treespec.modeling._models import position_limit
 
     if prompt_tokens + new_tokens > position_limit(model) + 1:
         raise ValueError(

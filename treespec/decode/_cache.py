@@ -34,13 +34,25 @@ class LayerGroup:
     """The layers that share a window and a device, and so their slots and masks."""
 
     def __init__(
-        self, layers: list[Buffers], window: int | None, kept: int | None, padding: Tensor | None
+        self,
+        layers: list[Buffers],
+        window: int | None,
+        kept: int | None,
+        padding: Tensor | None,
+        *,
+        chunked: bool = False,
     ) -> None:
         """`kept` is how many tokens must stay as the window slides, or None for all of them.
-        `padding`, ``[B, T]``, is True at the prompt's hidden slots.
+        `padding`, ``[B, T]``, is True at the prompt's hidden slots. If `chunked`, a row sees only
+        its own chunk of `window` slots, and no tree may reach into the next.
         """
         self.layers, self.window, self.kept, self._padding = layers, window, kept, padding
         self.device, self.dtype = layers[0].keys.device, layers[0].keys.dtype
+        self.chunked = chunked and window is not None
+        if self.chunked:  # Chunks count from a request's first token.
+            none = torch.zeros(len(layers[0].keys), dtype=torch.long)
+            self._origins = (none if padding is None else padding.cumprod(1).sum(1)).to(self.device)
+            self._host_origins: list[int] = self._origins.tolist()
         self._describe()
 
     def _describe(self) -> None:
@@ -58,6 +70,16 @@ class LayerGroup:
 
     def oldest_kept(self, length: int) -> int:
         return 0 if self.kept is None else max(0, length - self.kept)
+
+    def left_in_chunk(self, lengths: list[int]) -> list[int]:
+        """The slots from each root to the end of its chunk."""
+        assert self.window is not None
+        pairs = zip(lengths, self._host_origins, strict=True)
+        return [self.window - (length - origin) % self.window for length, origin in pairs]
+
+    def _chunk_starts(self, past: Tensor) -> Tensor:
+        past = past.to(self.device)
+        return past - (past - self._origins) % (self.window or 1)
 
     def reserve(self, lengths: list[int], end: int, spare: int, limit: int) -> bool:
         """Makes room for the slots before `end`. Returns whether the buffers have moved."""
@@ -90,24 +112,30 @@ class LayerGroup:
         depths, tree_mask = (
             each[:, -rows.width :].contiguous() for each in (tree.depths, tree_mask)
         )
+        first = self._first_real
+        if self.chunked:
+            first = first.maximum(self._chunk_starts(past) - self.first)
         starts, past, depths, tree_mask = (
             each.to(self.device) for each in (rows.starts, past - self.first, depths, tree_mask)
         )
-        return Layout(
-            starts, past, self._first_real, depths, tree_mask, self._key_mask, self.window
-        )
+        return Layout(starts, past, first, depths, tree_mask, self._key_mask, self.window)
 
     def dense_mask(self, tree: Tree, past: Tensor, span: range, dtype: torch.dtype) -> Tensor:
         """``[B, 1, N, slots]`` over that span of slots, for a model's own attention."""
         # A finished request may lie outside the span. Its rows mean nothing.
-        past = (past - span.start).clamp_(0, len(span) - tree.width)
+        roots = (past - span.start).clamp_(0, len(span) - tree.width)
         mask: Tensor = attention_mask(
-            tree, past, length=len(span), dtype=dtype, window=self.window
+            tree, roots, length=len(span), dtype=dtype, window=self.window
         ).to(self.device)
         # transformers counts a window in slots, padding included, so padding is hidden afterwards.
         if self.hidden is not None:
             hidden = self.hidden[:, None, span.start - self.first : span.stop - self.first]
             mask.masked_fill_(hidden, torch.finfo(dtype).min)
+        if self.chunked:
+            slots = torch.arange(span.start, span.stop, device=self.device)
+            mask.masked_fill_(
+                slots < self._chunk_starts(past)[:, None, None], torch.finfo(dtype).min
+            )
         return mask[:, None]
 
     def commit(self, accepted: Accepted, past: Tensor) -> None:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from treespec.core._accepted import Accepted
 from treespec.core._tree import Tree
 from treespec.decode._protocols import State, Target
 
@@ -23,9 +24,13 @@ def feed_chains(target: Target, state: State, lengths: list[int], chains: list[l
     tokens = state.root.new_tensor([chain + [0] * (width - len(chain)) for chain in chains])
     state.remaining.copy_(state.root.new_tensor(sizes))
     moved = target.reserve(lengths, fed, width)
-    # A chain's rows land in their final slots, so there is nothing to commit.
     tree = Tree(tokens, chain_parents(state.remaining, width))
-    target.verify(tree, state, sum(sizes) if target.packs else tokens.numel())
+    output = target.verify(tree, state, sum(sizes) if target.packs else tokens.numel())
+    rows = torch.arange(width, device=tokens.device).expand_as(tokens)
+    whole = Accepted(
+        rows.masked_fill(rows >= state.remaining[:, None], -1), tokens, state.remaining
+    )
+    target.commit(whole, output, state)
     state.past.add_(state.remaining)
     state.position.add_(state.remaining)
     lengths[:] = [length + size for length, size in zip(lengths, sizes, strict=True)]

@@ -36,6 +36,13 @@ def is_batch_drafter(drafter: object) -> TypeGuard[BatchDrafter]:
     return not hasattr(drafter, "start") and all(map(callable, methods))
 
 
+def real_tokens(state: State, length: int) -> torch.Tensor:
+    """``[B, length]``: which of the prompts' last slots are not padding."""
+    if (mask := state.padding_mask) is None:
+        return state.root.new_ones(len(state.root), length, dtype=torch.bool)
+    return torch.nn.functional.pad(mask != 0, (length - mask.shape[1], 0), value=True)
+
+
 def drafts_for(drafter: Any, step: Step, graphs: Graphs, texts: Texts) -> Drafts:
     if not is_batch_drafter(drafter):
         return RequestDrafts(drafter, step, graphs, texts)
@@ -90,10 +97,9 @@ class RequestDrafts:
         self.draftings: dict[int, Drafting] = {}  # by request
 
     def start(self, prompts: torch.Tensor, output: Output, state: State) -> None:
-        mask, rows = state.padding_mask, prompts.cpu()
-        real = torch.ones_like(rows) if mask is None else mask[:, -rows.shape[1] :].cpu()
+        rows, real = prompts.cpu(), real_tokens(state, prompts.shape[1]).cpu()
         for at in self.texts.live():
-            prompt = rows[at, real[at] != 0].tolist()
+            prompt = self.texts.sources[at] + rows[at, real[at]].tolist()
             self.draftings[at] = self.drafter.start(prompt + self.texts.by_request[at])
 
     def prepare(self, nodes: int, cost: float) -> None:

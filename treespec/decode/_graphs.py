@@ -65,15 +65,20 @@ class Graphs:
 
     def whole_step(self, shape: Shape) -> Result:
         step, before = self._step, None
+        saved: list[tuple[Tensor, Tensor]] = []
 
         def rehearse() -> list[Tensor]:
             """All but the drafter's commit, which cannot be undone. Nor can it change the text."""
             nonlocal before
             before, after = _copy(step.state), _copy(step.state)
+            overwritten = *_moving(step.state), *step.target.recurrent_states()
+            saved[:] = [(each, each.clone()) for each in overwritten]
             result = step.accept(*step.verify(shape))
-            step.target.commit(result.accepted, step.state)
+            step.target.commit(result.accepted, result.output, step.state)
             advance(after, result.accepted)
-            return effects(result, after)
+            expected = effects(result, after)
+            undo()
+            return expected
 
         def effects(result: Result, after: State = step.state) -> list[Tensor]:
             assert before is not None
@@ -82,9 +87,7 @@ class Graphs:
             return [result.output._logits, *path, *_moving(after), *cached]
 
         def undo() -> None:
-            for now, earlier in zip(
-                _moving(step.state), _moving(before or step.state), strict=True
-            ):
+            for now, earlier in saved:
                 now.copy_(earlier)
 
         return self._run("step", shape, lambda: step(shape), rehearse, effects, undo)

@@ -1,6 +1,7 @@
 """The decode loop: the host's work between steps."""
 
 from collections.abc import Callable
+from itertools import repeat
 
 import numpy as np
 import torch
@@ -14,13 +15,14 @@ from treespec.decode._drafts import BatchDrafts, drafts_for, is_batch_drafter
 from treespec.decode._graphs import Graphs
 from treespec.decode._offers import Offers
 from treespec.decode._protocols import BatchDrafter, Output, State, Target
-from treespec.decode._sizing import WIDEST, AdaptiveSize, Batching, FixedSize, Size
+from treespec.decode._sizing import WIDEST, AdaptiveSize, Batching, FixedSize, Integers, Size
 from treespec.decode._stats import Stopwatch
 from treespec.decode._step import Result, Shape, Step, advance
 from treespec.decode._texts import Texts
 from treespec.drafters._protocol import Drafter
 
 CATCH_UP_ROWS = 64
+NEVER = 2**62
 Agree = Callable[..., list[float]]  # the greatest of each value over a model's ranks
 
 
@@ -43,7 +45,7 @@ class Loop:
         self.agree, self.watch, self.stats = agree, watch, watch.stats
         self.prefilled = int(state.past[0]) + 1
         self.lengths = [self.prefilled] * len(state.root)  # cached tokens, as of the last commit
-        self.live = texts.live()
+        self.live, self.pause = texts.live(), NEVER
         self.acceptance = acceptance_for(texts, state)
         in_step = drafter if is_batch_drafter(drafter) else None
         self.step = Step(target, in_step, self.acceptance, state, max(WIDEST, 1 + sizing.nodes))
@@ -65,33 +67,47 @@ class Loop:
             self.drafts.start(prompts, output, self.state)
         self.watch.lap("draft")
 
-    def run(self) -> None:
-        while self.texts.unfinished():
+    def run(self, tokens: int) -> None:
+        """To the end, or until that many more tokens are cached. That needs one group."""
+        self.pause = min(NEVER, self.lengths[0] + tokens)
+        while self.texts.unfinished() and self.lengths[0] < self.pause:
             self._take_step()
+
+    def switch(self, target: Target, sizing: FixedSize) -> None:
+        """Goes on with another target, which holds the same text."""
+        self.target = self.step.target = target
+        self.sizing = sizing
+        self.graphs.clear()
+        self._update_state()
 
     def catch_up(self) -> None:
         """Caches what plain decoding would have: all new tokens but the last, padding included."""
         texts, lengths = self.texts.padded(), self.lengths
         goal = self.prefilled + len(texts[0]) - 1
-        lengths[:] = [min(length, goal) for length in lengths]
+        lengths[:] = self.target.rewind([min(length, goal) for length in lengths])
         self._update_state()
         while behind := [at for at, length in enumerate(lengths) if length < goal]:
             width = min(CATCH_UP_ROWS, self.target.room(lengths, behind))
-            starts = [length - self.prefilled for length in lengths]
-            chains = [text[start:-1][:width] for text, start in zip(texts, starts, strict=True)]
+            places = zip(texts, lengths, self.target.reach(lengths) or repeat(width), strict=False)
+            chains = [
+                text[length - self.prefilled : -1][: min(width, reach)]
+                for text, length, reach in places
+            ]
             feed_chains(self.target, self.state, lengths, chains)
         self.watch.lap("verify")
 
     def _take_step(self) -> None:
         watch, live = self.watch, self.live
-        drafted_before, nodes = self.stats.draft_seconds, self.sizing.budget()
+        room, limit = self.target.room(self.lengths, live), self._reach_limit()
+        drafted_before, nodes = self.stats.draft_seconds, self.sizing.budget() * (room > 1)
         self.drafts.prepare(nodes, self.sizing.drafting_cost)
-        unseen = nodes > 0 and self._drafts_stay_on_device()
+        unseen = nodes > 0 and limit is None and self._drafts_stay_on_device()
         candidates = self.drafts.propose(nodes) if nodes and not unseen else None
         steady = candidates is None or self.graphs.was_steady
         watch.lap("draft")
 
-        offer = self.offers.make(candidates, nodes, self.target.room(self.lengths, live))
+        reach = np.minimum(self.texts.remaining(), NEVER if limit is None else limit)
+        offer = self.offers.make(candidates, nodes, room, reach)
         batching = Batching(self.target.packs, self.texts.in_lockstep, self.graphs.enabled)
         size = self.sizing.choose(offer, batching)
         if self.target.reserve(self.lengths, live, size.width):
@@ -114,6 +130,13 @@ class Loop:
         gain = sum(map(len, emitted)) / len(live)
         self.sizing.record(size, gain, verifying if steady else None, drafting)
         watch.lap("bookkeeping")
+
+    def _reach_limit(self) -> Integers | None:
+        """The longest path for each request, if more than its own end bounds it."""
+        reach = self.target.reach(self.lengths)
+        if reach is None and self.pause == NEVER:
+            return None
+        return np.minimum(self.pause - np.array(self.lengths), reach or NEVER)
 
     def _drafts_stay_on_device(self) -> bool:
         """With no size to choose, a graph can hold the drafting too."""

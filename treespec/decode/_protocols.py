@@ -1,5 +1,6 @@
 """What a step is made of: its state, a target, and a drafter."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -32,10 +33,16 @@ class Output:
     """What a pass of the target gave. A padding row's values are arbitrary."""
 
     def __init__(
-        self, logits: Tensor, hidden_states: tuple[Tensor, ...] = (), rows: Rows | None = None
+        self,
+        logits: Tensor,
+        hidden_states: tuple[Tensor, ...] = (),
+        rows: Rows | None = None,
+        commit_states: Callable[[Tensor], None] | None = None,
     ) -> None:
         # With `rows`, the tensors are [count, ...], and are laid out by request only when asked.
         self._logits, self._hidden_states, self._rows = logits, hidden_states, rows
+        # Moves recurrent states to a path's last row. It stays here, as each graph has its own.
+        self._commit_states = commit_states
 
     @property
     def logits(self) -> Tensor:
@@ -85,7 +92,11 @@ class BatchDrafter(Protocol):
 
 
 class Target(Protocol):
-    """A model after its prefill, with a cache in which each request has its own length."""
+    """A model after its prefill. `lengths` counts each request's cached tokens."""
+
+    @property
+    def branching(self) -> bool:
+        """If not, it takes chains, and the requests must move in lockstep."""
 
     @property
     def vocabulary(self) -> int: ...
@@ -95,7 +106,10 @@ class Target(Protocol):
         """Whether a pass may have fewer rows than B * N."""
 
     def room(self, lengths: list[int], live: list[int]) -> int:
-        """The widest tree for the `live` requests. `lengths` counts everyone's cached tokens."""
+        """The widest tree for the `live` requests."""
+
+    def reach(self, lengths: list[int]) -> list[int] | None:
+        """The most tokens that each request may cache in one pass, if there is a limit."""
 
     def reserve(self, lengths: list[int], live: list[int], width: int) -> bool:
         """Prepares for a step, outside any graph. Returns whether a buffer has moved."""
@@ -103,7 +117,13 @@ class Target(Protocol):
     def verify(self, tree: Tree, state: State, rows: int) -> Output:
         """Runs that many of the trees' rows. It may be repeated until `commit`."""
 
-    def commit(self, accepted: Accepted, state: State) -> None: ...
+    def commit(self, accepted: Accepted, output: Output, state: State) -> None: ...
+
+    def rewind(self, lengths: list[int]) -> list[int]:
+        """Goes back to `lengths`, or further if it must. Returns where it is."""
+
+    def recurrent_states(self) -> list[Tensor]:
+        """What a commit overwrites. All else that it does, the same step would do again."""
 
     def written(self, state: State, width: int) -> list[Tensor]:
         """Copies of what a step from `state` has left in the cache, to check a graph by."""

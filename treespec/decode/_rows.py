@@ -23,8 +23,8 @@ class Rows:
         self.is_filler = index >= self.starts[-1]
 
     def pack(self, values: Tensor) -> Tensor:
-        """``[B, N]`` to ``[count]``."""
-        return values[self.requests, self.offsets] if self.is_packed else values.flatten()
+        """``[B, N, ...]`` to ``[count, ...]``."""
+        return values[self.requests, self.offsets] if self.is_packed else values.flatten(0, 1)
 
     def unpack(self, values: Tensor) -> Tensor:
         """``[count, ...]`` to ``[B, N, ...]``. A row that did not run gets another's value."""

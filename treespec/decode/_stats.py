@@ -25,6 +25,10 @@ class Stats:
     """In choosing tokens: logits processors, sampling and accepting a path."""
     bookkeeping_seconds: float = 0.0
     """Sizing trees, and growing and compacting the cache."""
+    method: str = ""
+    """What the last call verified: "tree", "chain", or "plain" for one row a pass."""
+    reason: str = ""
+    """Why that call had no trees, or not in every step."""
 
     @property
     def seconds(self) -> float:

@@ -75,7 +75,7 @@ class Step:
         return Result(tree, output, accepted)
 
     def commit(self, result: Result) -> None:
-        self.target.commit(result.accepted, self.state)
+        self.target.commit(result.accepted, result.output, self.state)
         if self.drafter is not None:
             self.drafter.commit(result.tree, result.accepted, result.output, self.state)
         advance(self.state, result.accepted)

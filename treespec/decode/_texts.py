@@ -71,9 +71,13 @@ class Group:
 class Texts:
     """All groups' tokens, in the columns that plain decoding would have given."""
 
-    def __init__(self, groups: list[Group], streamer: Any) -> None:
+    def __init__(
+        self, groups: list[Group], streamer: Any, sources: list[list[int]] | None = None
+    ) -> None:
+        """`sources` are the tokens that an encoder has read, which a drafter may copy from."""
         self.groups, self.rules, self.streamer = groups, groups[0].rules, streamer
         self.by_request = [text for group in groups for text in group.texts]
+        self.sources = sources or [[] for _ in self.by_request]
         self.in_lockstep = len(groups[0].requests) > 1
         self._streamed = 0
 

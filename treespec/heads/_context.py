@@ -34,14 +34,14 @@ class Context:
         source = DynamicCache()
         for index, (keys, values) in enumerate(layers):
             source.update(keys, values, index)
-        self.cache, self.past = BorrowedCache(source, windows, None), past
+        self.cache, self.past = BorrowedCache(source, source.get_seq_length(), windows), past
         self.captured, self.target = captured, target
         self.cache.release_source()
         dtype = layers[0][0].dtype if layers else torch.float32
         self.attention = attention(self.cache, dtype, captured)
 
     def layers(self) -> list[tuple[Tensor, Tensor]]:
-        return [group.layers[index][:2] for group, index in self.cache.places]
+        return [group.layers[index][:2] for group, index in self.cache.places.values()]
 
     def reserve(self, rows: int) -> bool:
         """Makes room for that many more, outside any graph. Returns whether graphs are stale."""

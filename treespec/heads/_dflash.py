@@ -23,6 +23,8 @@ from treespec.heads._context import Context
 from treespec.heads._head import Text
 from treespec.heads._trained import LAYER_SWITCHES, SPECULATORS_KEYS, Trained
 from treespec.modeling._attention import TreeAttention
+from treespec.modeling._models import device_of
+from treespec.modeling._transformers import CACHE
 from treespec.ops._layout import Layout
 
 LONGEST_BLOCK = 256
@@ -77,7 +79,7 @@ class DFlash(Trained):
         self.attention = partial(BlockAttention, causal=causal, from_root=by_speculators)
 
         config, width = self.config, self.target_width
-        self.rotary_emb = qwen3.Qwen3RotaryEmbedding(config).to(model.device)
+        self.rotary_emb = qwen3.Qwen3RotaryEmbedding(config).to(device_of(model))
         with torch.device("meta"):
             layers = (qwen3.Qwen3DecoderLayer(config, at) for at in range(len(self.windows)))
             self.layers = nn.ModuleList(layers)
@@ -117,7 +119,9 @@ class DFlash(Trained):
         rotation = self.rotary_emb(hidden, (state.position[:, None] + chain.depths).to(last.device))
         with context.during(chain, size) as mask:
             for layer in self.layers:
-                hidden = layer(hidden, mask, position_embeddings=rotation, cache=context.attention)
+                hidden = layer(
+                    hidden, mask, position_embeddings=rotation, **{CACHE: context.attention}
+                )
         normed: Tensor = self.norm(hidden[:, self.skipped :])
         return normed
 

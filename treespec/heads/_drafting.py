@@ -7,7 +7,7 @@ from treespec.core._accepted import Accepted
 from treespec.core._topology import Topology
 from treespec.core._tree import Tree
 from treespec.decode._chains import chain_parents
-from treespec.decode._drafts import ManagedDrafter
+from treespec.decode._drafts import ManagedDrafter, real_tokens
 from treespec.decode._growth import BEAM, Beam, Plan, Shaped
 from treespec.decode._protocols import Output, State
 from treespec.decode._sizing import WIDEST
@@ -55,10 +55,11 @@ class HeadDrafting(ManagedDrafter):
         self._earlier, self.last = None, torch.empty(0)
 
         # Each request's real tokens come first, so that the cache holds no padding.
-        real = torch.ones_like(tokens) if state.padding_mask is None else state.padding_mask != 0
-        real = real[:, -length:].long()
+        real = real_tokens(state, length).long()
         order, counts = real.argsort(dim=1, descending=True, stable=True), real.sum(1)
-        following = tokens[:, -length:].long().gather(1, order).roll(-1, 1)
+        # Embeddings in the prompt have no tokens.
+        tokens = torch.nn.functional.pad(tokens.long(), (length - tokens.shape[1], 0))
+        following = tokens.gather(1, order).roll(-1, 1)
         following.scatter_(1, (counts[:, None] - 1).clamp(min=0), state.root[:, None])
         self.context.reserve(length)
         for start in range(0, length, PROMPT_ROWS):

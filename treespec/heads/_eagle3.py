@@ -10,6 +10,8 @@ from transformers.models.qwen3 import modeling_qwen3 as qwen3
 from treespec.heads._checkpoint import Settings
 from treespec.heads._head import Autoregressive
 from treespec.heads._trained import LAYER_SWITCHES, SPECULATORS_KEYS, Trained
+from treespec.modeling._models import device_of
+from treespec.modeling._transformers import CACHE
 
 FAMILIES: dict[str, Any] = {
     "llama": (llama.LlamaDecoderLayer, llama.LlamaRotaryEmbedding, llama.LlamaModel.config_class),
@@ -54,7 +56,7 @@ class Eagle3(Trained, Autoregressive):
         def norm(size: int = width) -> nn.Module:
             return llama.LlamaRMSNorm(size, config.rms_norm_eps)
 
-        self.rotary_emb, features = rotary(config).to(model.device), len(self.reads) * width
+        self.rotary_emb, features = rotary(config).to(device_of(model)), len(self.reads) * width
         with torch.device("meta"):
             self.layers = nn.ModuleList(layer(config, at) for at in range(len(self.windows)))
             self.fc, self.norm = nn.Linear(features, width, bias=False), norm()
@@ -80,7 +82,7 @@ class Eagle3(Trained, Autoregressive):
         first: Any
         first, *others = self.layers
         rotation = self.rotary_emb(hidden, positions)
-        shared = {"position_embeddings": rotation, "attention_mask": mask, "cache": cache}
+        shared = {"position_embeddings": rotation, "attention_mask": mask, CACHE: cache}
         normed = first.hidden_norm(hidden)
         paired = torch.cat([first.input_layernorm(self.embed(tokens)), normed], -1)
         hidden = (normed if self.norm_before_residual else hidden) + first.self_attn(

@@ -11,6 +11,7 @@ from treespec.decode._protocols import State
 from treespec.heads._context import Context
 from treespec.heads._head import Head, Text, check_fit
 from treespec.modeling._attention import intercepted
+from treespec.modeling._models import device_of
 from treespec.ops._layout import Scoring
 
 MODEL_TYPES = "gemma4_assistant", "gemma4_unified_assistant"
@@ -35,7 +36,7 @@ class Gemma4Assistant(Head):
             ("width", assistant.config.backbone_hidden_size, target.hidden_size),
             ("vocabulary", own.vocab_size, target.vocab_size),
             ("size of heads", sizes[0], {kind: sizes[1][kind] for kind in self.sources}),
-            ("device", assistant.device, model.device),
+            ("device", device_of(assistant), device_of(model)),
             ("dtype", assistant.dtype, model.dtype),
         )
         self.assistant, self.kinds, self.windows, self.cached = assistant, own.layer_types, [], []
@@ -46,7 +47,9 @@ class Gemma4Assistant(Head):
 
     def expander(self, last: Tensor, state: State, context: Context) -> Expand:
         if context.target is None:
-            raise ValueError("a Gemma 4 assistant must be passed to generate as it is")
+            raise ValueError(
+                "a Gemma 4 assistant must be passed to generate as it is, with a target that takes trees"
+            )
         shared, masks, assistant, hidden = {}, {}, self.assistant, last
         for kind, layer in self.sources.items():
             group, index = context.target.places[layer]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
@@ -13,6 +14,7 @@ from treespec.heads._dflash import DFlash
 from treespec.heads._dspark import DSpark
 from treespec.heads._eagle3 import Eagle3
 from treespec.heads._head import Head
+from treespec.modeling._models import device_of
 
 FAMILIES: dict[str, Any] = {"eagle3": Eagle3, "dflash": DFlash, "dspark": DSpark}
 
@@ -32,7 +34,7 @@ def load_head(name: str, model: Any) -> Head:
         assistant: Any = AutoModelForCausalLM.from_pretrained(
             name, dtype=model.dtype, trust_remote_code=False
         )
-        return _gemma4.Gemma4Assistant(assistant.to(model.device), model)
+        return _gemma4.Gemma4Assistant(assistant.to(device_of(model)), model)
     return _trained_head(settings, checkpoint.tensors, model)
 
 
@@ -54,7 +56,8 @@ def _trained_head(settings: Settings, tensors: Callable[[], dict[str, Tensor]], 
         head = _family(settings)(settings, model)
     except (LookupError, ArithmeticError, TypeError, RuntimeError) as error:
         raise ValueError(f"no layer can be built from its config ({error!r})") from error
-    head.take(tensors(), model.get_input_embeddings().weight.detach())
+    dtype = model.get_input_embeddings().weight.dtype
+    head.take(tensors(), torch.empty(0, dtype=dtype, device=device_of(model)))
     return head  # type: ignore[no-any-return]
 
 

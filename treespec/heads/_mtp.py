@@ -9,6 +9,8 @@ from transformers import DynamicCache
 from transformers.modeling_layers import MtpLayer, MtpModel
 
 from treespec.heads._head import Autoregressive
+from treespec.modeling._models import device_of
+from treespec.modeling._transformers import expect_no_use_for
 
 
 class Mtp(Autoregressive):
@@ -31,7 +33,7 @@ class Mtp(Autoregressive):
         self._lent = mtp.embed_tokens, mtp.shared_head
         self.requires_grad_(False).eval()
 
-        token, cache = torch.zeros(1, 1, dtype=torch.long, device=model.device), DynamicCache()
+        token, cache = torch.zeros(1, 1, dtype=torch.long, device=device_of(model)), DynamicCache()
         self.forward(mtp.embed_tokens(token), token, token, None, cache)
         first: Any = cache.layers[0]
         self.cached = [(first.keys, first.values)]
@@ -68,10 +70,8 @@ def _load(model: Any) -> Any:
         raise ValueError("MTP layers are read from a checkpoint, and this model came from none")
     stand_in.config.dtype = model.dtype
     # transformers knows the layer's number only for the sizes of model that were published.
-    known = model._keys_to_ignore_on_load_unexpected or ()
-    own = rf"model\.layers\.{config.num_hidden_layers}\."
-    stand_in._keys_to_ignore_on_load_unexpected = [*known, own]
+    expect_no_use_for(stand_in, rf"model\.layers\.{config.num_hidden_layers}\.")
     try:
-        return MtpModel.from_pretrained(stand_in, device_map={"": model.device})
+        return MtpModel.from_pretrained(stand_in, device_map={"": device_of(model)})
     except RuntimeError as error:
         raise ValueError(f"the model's checkpoint lacks its MTP layers: {error!s:.400}") from error

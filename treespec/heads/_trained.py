@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from treespec.heads._checkpoint import Settings
 from treespec.heads._head import Head, check_fit
+from treespec.modeling._transformers import use_sdpa
 
 MOST_LAYERS = 64
 # The keys of every checkpoint that `speculators` writes, which say nothing about the computation.
@@ -97,6 +98,10 @@ class Trained(Head):
 
     def embed(self, tokens: Tensor) -> Tensor:
         module: Any = getattr(self, "embed_tokens", self._lent[0])
+        if module.weight.is_meta:  # Its hook fetches the weights, and gives the device.
+            embedded: Tensor = module(tokens).to(tokens.device)
+            scale = 1 if self.scales_embeddings else getattr(module, "embed_scale", 1)
+            return embedded / scale
         plain = partial(nn.functional.embedding, weight=module.weight)
         embed: Callable[[Tensor], Tensor] = module if self.scales_embeddings else plain
         return embed(tokens.to(module.weight.device)).to(tokens.device)
@@ -123,7 +128,7 @@ def _layer_config(settings: Settings, kind: Any) -> Any:
     rope = config.rope_parameters
     if "rope_theta" not in rope or rope.get("partial_rotary_factor") not in (None, 1):
         raise ValueError(f"treespec has no head with the rotary embedding {rope}")
-    config._attn_implementation = "sdpa"
+    use_sdpa(config)
     return config
 
 

@@ -1,11 +1,12 @@
 """One call: the prefill, the loop, and the cache's way back."""
 
+import warnings
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import DynamicCache
 
 from treespec.core._topology import Topology
 from treespec.decode import _cuda_graph
@@ -13,20 +14,24 @@ from treespec.decode._devices import HOST, state_device
 from treespec.decode._drafts import is_batch_drafter
 from treespec.decode._graphs import warn_without_graphs
 from treespec.decode._loop import Loop
-from treespec.decode._protocols import State
+from treespec.decode._protocols import Output, State
 from treespec.decode._sizing import AdaptiveSize, FixedSize
 from treespec.decode._stats import Stats, Stopwatch
 from treespec.decode._texts import Texts
 from treespec.heads._memory import remember
+from treespec.hf._chain_target import ChainTarget
 from treespec.hf._draft_model import BatchModelDrafter, ModelDrafter
 from treespec.hf._heads import HeadDrafter
-from treespec.hf._prefill import prefill
-from treespec.hf._probe import target_attention
+from treespec.hf._method import Method, method_for_model, method_for_step
+from treespec.hf._obstacles import rope_switches, tokens_with_drafts
+from treespec.hf._plain import PlainSteps
 from treespec.hf._ranks import Ranks
 from treespec.hf._records import record_of
-from treespec.hf._support import has_foreign_hooks
-from treespec.hf._target import ModelTarget
-from treespec.modeling._cache import BorrowedCache, layer_windows
+from treespec.hf._row_inputs import read_row_inputs
+from treespec.hf._tree_target import TreeTarget
+from treespec.hf._wrappers import activated_on_every_row, has_foreign_hooks
+from treespec.modeling import _transformers
+from treespec.modeling._models import UNBOUNDED, device_of, is_on_one_device
 from treespec.planning._timing import CostCurve
 
 
@@ -43,86 +48,186 @@ class Options:
     ranks: Ranks
 
 
+@dataclass(frozen=True)
+class Stretch:
+    """Tokens that are verified in one way. Most calls have a single one."""
+
+    method: Method
+    tokens: int = UNBOUNDED
+
+
 def decode(
-    model: Any,
-    input_ids: Tensor,
-    config: Any,
-    inputs: dict[str, Any],
-    texts: Texts,
-    options: Options,
-) -> None:
-    """Fills `texts`. Whatever happens, the cache in `inputs` is left usable."""
-    attention, record, drafter = target_attention(model), record_of(model), options.drafter
-    devices = {each.device for each in model.parameters()}
-    device = state_device(model.device) if len(devices) == 1 else HOST
+    steps: PlainSteps, max_length: int, make_texts: Callable[[bool], Texts], options: Options
+) -> Texts:
+    """`make_texts` takes whether the requests must move in lockstep.
 
-    def on_graph_failure(reason: str) -> None:
-        if "OutOfMemoryError" not in reason:  # The next call may have room.
-            record.without_graphs.add(type(options.drafter))
-        warn_without_graphs(reason)
-
-    captured = _wants_graphs(model, options) and type(drafter) not in record.without_graphs
-    if captured and (obstacle := _cuda_graph.CudaGraphs.obstacle(device)):
-        captured = False
-        on_graph_failure(obstacle)
-    # A subclass with a `start` of its own expects it to be called.
-    if getattr(getattr(drafter, "start", None), "__func__", None) is ModelDrafter.start:
-        drafter = BatchModelDrafter(drafter, captured)
-    layers = tuple(drafter.layers) if is_batch_drafter(drafter) else ()
-    sizing = (
-        AdaptiveSize(record.curves.setdefault(captured, CostCurve()))
-        if options.nodes is None
-        else FixedSize(options.nodes)
-    )
-
-    watch, returned = Stopwatch(options.stats), inputs.get("cache")
-    source = DynamicCache(config=model.config) if returned is None else returned
-    output = prefill(model, input_ids, config, inputs | {"cache": source}, layers)
-    mask = inputs.get("attention_mask")
-    cache = BorrowedCache(source, layer_windows(model), mask)
-    last = input_ids[:, -1], inputs["position_ids"][:, -1].expand(len(input_ids))
-    root, position = (each.to(device, torch.long, copy=True) for each in last)
-    past, remaining, seed = (
-        root.new_tensor(each)
-        for each in ([cache.length - 1] * len(root), texts.remaining(), options.seeds)
-    )
-    state = State(root, past, position, remaining, seed, None if mask is None else mask.to(device))
-    head = drafter if isinstance(drafter, HeadDrafter) else None
-    if head is not None:
-        drafter = head._begin(cache, input_ids, options.shape, captured)
-    target = ModelTarget(model, cache, state, attention, captured=captured, layers=layers)
-    watch.lap("prefill")
-
-    loop = Loop(
-        target,
-        state,
-        drafter,
-        texts,
-        sizing,
-        captured=captured,
-        on_graph_failure=on_graph_failure,
-        agree=options.ranks.agree,
-        watch=watch,
-    )
-    goes_back = config.return_dict_in_generate or getattr(returned, "_is_user_defined", False)
-    try:
-        cache.release_source()
-        loop.start(input_ids, output, keeps_drafter=goes_back and head is not None)
-        del output  # It may hold hidden states for the whole prompt.
-        loop.run()
-        if goes_back:
-            loop.catch_up()
-            if head is not None:
-                first = cache.length - input_ids.shape[1]
-                remember(source, head._head, drafter.memory(), texts.sequences(input_ids), first)
-    finally:
-        cache.give_back(min(loop.lengths))
+    Whatever happens, the caller's cache is left usable.
+    """
+    return _Call(steps, max_length, options).decode(make_texts)
 
 
-def _wants_graphs(model: Any, options: Options) -> bool:
-    """A graph would skip a hook's Python, and a rank that fell back alone would hang the others."""
-    if options.cuda_graph is None:
-        return model.device.type == "cuda" and not (
-            options.ranks.groups or has_foreign_hooks(model)
+class _Call:
+    def __init__(self, steps: PlainSteps, max_length: int, options: Options) -> None:
+        self.steps, self.max_length, self.options = steps, max_length, options
+        self.model, self.record, self.prompts = steps.model, record_of(steps.model), steps.text
+        self.device = state_device(device_of(self.model)) if is_on_one_device(self.model) else HOST
+        self.goes_back = _transformers.is_callers(steps.cache) or (
+            steps.config.return_dict_in_generate and not steps.uncached
         )
-    return options.cuda_graph
+        self.head = options.drafter if isinstance(options.drafter, HeadDrafter) else None
+        self.best = method_for_model(steps)
+        if is_batch_drafter(options.drafter):
+            steps.layers = tuple(options.drafter.layers)
+
+    def decode(self, make_texts: Callable[[bool], Texts]) -> Texts:
+        steps, stats = self.steps, self.options.stats
+        watch, stats.method, stats.reason = Stopwatch(stats), "", ""
+        if steps.uncached and self.best.name != "plain":
+            steps.lend_cache()
+        outputs = [steps.prefill()]  # It may hold hidden states for the whole prompt.
+        stretch = self._next_stretch()
+        is_simple = stretch.method.name == "tree" and stretch.tokens == UNBOUNDED
+        self.texts = texts = make_texts(not is_simple or self._straddles_a_switch())
+        self.captured = self._takes_graphs(stretch)
+        self.state = state = self._first_state()
+        target = self._target(stretch.method, int(state.past[0]) + 1)
+        self.drafter = self._drafter(target)
+        watch.lap("prefill")
+
+        self.loop = loop = Loop(
+            target,
+            state,
+            self.drafter,
+            texts,
+            self._sizing(stretch.method),
+            captured=self.captured,
+            on_graph_failure=self._on_graph_failure,
+            agree=self.options.ranks.agree,
+            watch=watch,
+        )
+        self._run(target, stretch, outputs)
+        while texts.unfinished():
+            read = steps.text.shape[1] - self.prompts.shape[1]
+            steps.extend(state.root.new_tensor([text[read:-1] for text in texts.by_request]))
+            stretch = self._next_stretch()
+            target = self._target(stretch.method, loop.lengths[0])
+            loop.switch(target, self._sizing(stretch.method))
+            self._run(target, stretch, [])
+        if self.goes_back and self.head is not None and steps.cache is not None:
+            sequences, first = texts.sequences(self.prompts), loop.prefilled - self.prompts.shape[1]
+            remember(steps.cache, self.head._head, self.drafter.memory(), sequences, first)
+        return texts
+
+    def _run(self, target: TreeTarget | ChainTarget, stretch: Stretch, first: list[Output]) -> None:
+        """`first` has the prefill's output, if no token has been taken from it yet."""
+        loop, is_level = self.loop, False
+        drafts = stretch.method.name != "plain"
+        try:
+            target.take()
+            with activated_on_every_row(self.model) if drafts else nullcontext():
+                if first:
+                    loop.start(self.prompts, first.pop(), self.goes_back and self.head is not None)
+                loop.run(stretch.tokens)
+                if self.goes_back or self.texts.unfinished():
+                    loop.catch_up()
+                    is_level = True
+            target.give_back(loop.lengths, is_level=is_level)
+        except BaseException:  # Not `finally`, since Ctrl-C may come while it is given back.
+            target.give_back(loop.lengths, is_level=is_level)
+            raise
+
+    def _next_stretch(self) -> Stretch:
+        steps, stats = self.steps, self.options.stats
+        stretch, reason = Stretch(self.best), ""
+        if self.best.name != "plain":
+            tokens, reason = tokens_with_drafts(steps, self._tokens_to_read())
+            if steps.uncached and reason:
+                stretch = Stretch(Method("plain", f"use_cache=False, and {reason}"))
+            elif tokens:
+                method = method_for_step(steps, self.best)
+                stretch = Stretch(method, UNBOUNDED if method.name == "plain" else tokens)
+            else:
+                stretch = Stretch(Method("plain", reason), 1)
+        if stretch == Stretch(stretch.method) and stretch.method.name == "plain":
+            if steps.uncached and not _transformers.is_callers(steps.cache):
+                steps.drop_cache()
+            message = f"treespec decodes {type(self.model).__name__} without drafts, as "
+            warnings.warn(message + stretch.method.reason, RuntimeWarning, stacklevel=2)
+        if stats.method in ("", "plain"):
+            stats.method = stretch.method.name
+        stats.reason = stretch.method.reason or reason or stats.reason
+        return stretch
+
+    def _tokens_to_read(self) -> int:
+        """The model reads every new token but the last."""
+        return max(0, self.max_length - self.steps.text.shape[1] - 1)
+
+    def _straddles_a_switch(self) -> bool:
+        """Then the furthest request decides the others' RoPE, even after it has stopped."""
+        nearest = int(self.steps.last_positions().min()) + 1
+        furthest = int(self.steps.last_positions().max()) + 1
+        return any(nearest < switch <= furthest for _, switch in rope_switches(self.model))
+
+    def _first_state(self) -> State:
+        """That of the prompts' last tokens. A prompt of embeddings has none."""
+        steps, device, batch = self.steps, self.device, len(self.prompts)
+        last = torch.nn.functional.pad(self.prompts, (1, 0))[:, -1], steps.last_positions()
+        root, position = (each.to(device, torch.long, copy=True) for each in last)
+        rest = [steps.slots() - 1] * batch, self.texts.remaining(), self.options.seeds
+        past, remaining, seed = map(root.new_tensor, rest)
+        mask = None if steps.mask is None else steps.mask.to(device)
+        return State(root, past, position, remaining, seed, mask)
+
+    def _target(self, method: Method, length: int) -> TreeTarget | ChainTarget:
+        steps = self.steps
+        if method.attention is None:
+            return ChainTarget(steps, length, drafts=method.name == "chain")
+        return TreeTarget(
+            self.model,
+            steps.cache,
+            length,
+            read_row_inputs(steps),
+            self.state,
+            method.attention,
+            captured=self.captured,
+            layers=steps.layers,
+        )
+
+    def _drafter(self, target: TreeTarget | ChainTarget) -> Any:
+        drafter = self.options.drafter
+        if self.head is not None:
+            borrowed = target.cache if isinstance(target, TreeTarget) else None
+            return self.head._begin(self.steps, borrowed, self.options.shape, self.captured)
+        # A subclass with a `start` of its own expects it to be called.
+        if getattr(getattr(drafter, "start", None), "__func__", None) is ModelDrafter.start:
+            return BatchModelDrafter(drafter, self.captured)
+        return drafter
+
+    def _sizing(self, method: Method) -> FixedSize:
+        if method.name == "plain" or self.options.nodes is not None:
+            return FixedSize(self.options.nodes or 0)
+        kind = self.captured, method.name
+        return AdaptiveSize(self.record.curves.setdefault(kind, CostCurve()))
+
+    def _takes_graphs(self, stretch: Stretch) -> bool:
+        model, options = self.model, self.options
+        if stretch.method.name != "tree" or stretch.tokens != UNBOUNDED:
+            if options.cuda_graph:
+                warn_without_graphs(options.stats.reason)
+            return False
+        wanted = options.cuda_graph
+        if wanted is None:
+            # A graph would skip a hook's Python, and a rank that fell back alone would hang others.
+            on_cuda = model.device.type == "cuda" and not torch.version.hip
+            is_alone = is_on_one_device(model) and not options.ranks.groups
+            wanted = on_cuda and is_alone and not has_foreign_hooks(model)
+        if not wanted or type(options.drafter) in self.record.without_graphs:
+            return False
+        if obstacle := _cuda_graph.CudaGraphs.obstacle(self.device):
+            self._on_graph_failure(obstacle)
+        return not obstacle
+
+    def _on_graph_failure(self, reason: str) -> None:
+        if "OutOfMemoryError" not in reason:  # The next call may have room.
+            self.record.without_graphs.add(type(self.options.drafter))
+        warn_without_graphs(reason)

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import DynamicCache
 
 from treespec.core._accepted import Accepted
 from treespec.core._shape import TreeShape
@@ -14,16 +13,21 @@ from treespec.core._topology import Topology, in_choice_order
 from treespec.core._tree import Tree
 from treespec.decode._chains import chain_parents, feed_chains
 from treespec.decode._devices import HOST
-from treespec.decode._drafts import ManagedDrafter
+from treespec.decode._drafts import ManagedDrafter, real_tokens
 from treespec.decode._growth import Frontier, Shaped, grow
 from treespec.decode._protocols import State
 from treespec.drafters._drafters import as_topology
 from treespec.drafters._protocol import Draft, Drafting
-from treespec.hf._probe import takes_tree_attention
-from treespec.hf._support import check_model, unwrapped
-from treespec.hf._target import ModelTarget, position_limit
-from treespec.modeling._attention import OwnAttention, TreeAttention
-from treespec.modeling._cache import BorrowedCache, layer_windows
+from treespec.hf._method import attention_for_drafting
+from treespec.hf._obstacles import Obstacle
+from treespec.hf._row_inputs import RowInputs, takes_positions
+from treespec.hf._support import check_model, refuse
+from treespec.hf._tree_target import TreeTarget
+from treespec.hf._wrappers import unwrapped
+from treespec.modeling import _transformers
+from treespec.modeling._attention import Attention
+from treespec.modeling._cache import new_cache
+from treespec.modeling._models import device_of, position_limit
 
 LONGEST_BACKLOG = 128  # tokens that the draft model has not read, as while it rests
 
@@ -37,6 +41,7 @@ class ModelDrafter:
     def __init__(self, model: Any, shape: TreeShape | Topology | None = None) -> None:
         self._model = unwrapped(model)
         check_model(self._model)
+        _attention_of(self._model)
         self._topology = in_choice_order(
             as_topology(TreeShape([2, 2, 2, 1]) if shape is None else shape)
         )
@@ -46,6 +51,13 @@ class ModelDrafter:
         return _Request(BatchModelDrafter(self, captured=False), prompt)
 
 
+def _attention_of(model: Any) -> type[Attention]:
+    try:
+        return attention_for_drafting(model)
+    except Obstacle as obstacle:
+        refuse(f"{type(model).__name__} as a draft model", f"{obstacle}, so use another drafter")
+
+
 class BatchModelDrafter(ManagedDrafter):
     """A ModelDrafter's work on one call. Between steps, its cache holds text alone."""
 
@@ -53,7 +65,7 @@ class BatchModelDrafter(ManagedDrafter):
 
     def __init__(self, drafter: ModelDrafter, captured: bool) -> None:
         self.model, self.topology, self.captured = drafter._model, drafter._topology, captured
-        self.target: ModelTarget | None = None  # None once the text is too long for the model
+        self.target: TreeTarget | None = None  # None once the text is too long for the model
         self.depth = 0  # of the next draft
 
     def prefill(self, tokens: Tensor, output: object, state: State) -> None:
@@ -65,28 +77,29 @@ class BatchModelDrafter(ManagedDrafter):
         self.counts, self.fed = torch.ones_like(state.root), torch.zeros_like(state.root)
         if length >= position_limit(self.model):
             return
-        # With the root, so that there is a token to read. The first draft reads it again.
-        text, mask = torch.cat([tokens, state.root[:, None]], 1), state.padding_mask
-        real = torch.ones_like(text)
-        if mask is not None:
-            real[:, :-1] = mask[:, -length:]
-        positions, cache, model = (real.cumsum(1) - 1).clamp(min=0), DynamicCache(), self.model
+        model, real = self.model, real_tokens(state, length).long()
+        if not length:  # The prompt was embeddings. A cache needs a slot, which nothing sees.
+            tokens, real, length = state.root[:, None], torch.zeros_like(state.root)[:, None], 1
+        attention, cache, device = _attention_of(model), new_cache(model), device_of(model)
         vocabulary = model.get_input_embeddings().weight.shape[0]
+        inputs = {"input_ids": tokens.clamp(0, vocabulary - 1), "attention_mask": real}
+        if takes_positions(model):
+            inputs["position_ids"] = (real.cumsum(1) - 1).clamp(min=0)
         model(
-            input_ids=text.clamp(0, vocabulary - 1).to(model.device),
-            attention_mask=real.to(model.device),
-            position_ids=positions.to(model.device),
-            cache=cache,
+            **{name: each.to(device) for name, each in inputs.items()},
+            **{_transformers.cache_keyword(model): cache},
+            **_transformers.last_logits_only(model),
             use_cache=True,
-            **{"logits_to_keep": 1} if model._supports_logits_to_keep() else {},
         )
-        past, position = torch.full_like(state.root, length), positions[:, -1].clone()
+        past, position = torch.full_like(state.root, length), real.sum(1)
         self.own = replace(state, past=past, position=position, remaining=state.remaining.clone())
-        self.remaining = state.remaining
-        attention = TreeAttention if takes_tree_attention(model) else OwnAttention
-        borrowed = BorrowedCache(cache, layer_windows(model), real)
-        borrowed.release_source()
-        self.target = ModelTarget(model, borrowed, self.own, attention, captured=self.captured)
+        self.remaining, rows = state.remaining, RowInputs(position - past, real)
+        self.target = TreeTarget(
+            model, cache, length, rows, self.own, attention, captured=self.captured
+        )
+        self.target.take()
+        # A recurrent state moves only between steps, since drafting may be repeated.
+        self.reads_ahead = not self.target.cache.recurrent
 
     def prepare(self, nodes: int, cost: float = 0) -> bool:
         target, earlier = self.target, self.depth
@@ -100,12 +113,13 @@ class BatchModelDrafter(ManagedDrafter):
             self.target = None
             return True
         moved = False
-        if max(counts) > (self.chain_width if nodes else LONGEST_BACKLOG):
+        most_pending = self.chain_width if self.reads_ahead else 1
+        if max(counts) > (most_pending if nodes else LONGEST_BACKLOG):
             moved, counts = self._catch_up(target, lengths, counts), [1] * len(counts)
         if not nodes:
             return moved
         self.depth = min(nodes, sum(size <= free for size in self.plan.sizes))
-        self.width = self.chain_width if self.captured else max(counts)
+        self.width = most_pending if self.captured else max(counts)
         self.rows = sum(counts[at] for at in live) if target.packs and not self.captured else None
         self.live = len(live) if self.rows else len(counts)
         # One span of slots serves all passes: from the shortest cache to the last branch.
@@ -114,7 +128,7 @@ class BatchModelDrafter(ManagedDrafter):
         moved |= target.reserve(lengths, list(range(len(lengths))), reach)
         return moved or self.depth != earlier
 
-    def _catch_up(self, target: ModelTarget, lengths: list[int], counts: list[int]) -> bool:
+    def _catch_up(self, target: TreeTarget, lengths: list[int], counts: list[int]) -> bool:
         """Caches all pending tokens but the roots."""
         pending = self.pending.clamp(0, target.vocabulary - 1).tolist()
         chains = [tokens[: count - 1] for tokens, count in zip(pending, counts, strict=True)]
@@ -127,7 +141,7 @@ class BatchModelDrafter(ManagedDrafter):
 
     def _after_text(self) -> Tensor:
         """The logits after the roots, ``[B, 1, V]``."""
-        self.fed.copy_(self.counts * (self.remaining > 0))
+        self.fed.copy_(self.counts * (self.remaining > 0) * self.reads_ahead)
         chain = self.pending[:, : self.width], chain_parents(self.counts, self.width)
         logits = self._run(*chain, torch.zeros_like(self.counts), self.rows)
         last = (self.counts - 1).to(logits.device)
@@ -142,10 +156,8 @@ class BatchModelDrafter(ManagedDrafter):
 
     def _run(self, tokens: Tensor, parents: Tensor, ahead: Tensor, rows: int | None) -> Tensor:
         assert self.target is not None
-        own, remaining = self.own, (self.remaining > 0) * self.chain_width
-        state = replace(
-            own, past=own.past + ahead, position=own.position + ahead, remaining=remaining
-        )
+        remaining = (self.remaining > 0) * self.chain_width
+        state = replace(self.own, past=self.own.past + ahead, remaining=remaining)
         # The target's vocabulary may be the larger one.
         tree = Tree(tokens.clamp(0, self.target.vocabulary - 1), parents)
         return self.target.verify(tree, state, rows or tokens.numel()).logits
@@ -154,7 +166,6 @@ class BatchModelDrafter(ManagedDrafter):
         if self.target is None:
             return
         self.own.past.add_(self.fed)
-        self.own.position.add_(self.fed)
         self.counts.sub_(self.fed)
         self.fed.zero_()
         tokens = accepted.tokens[:, : self.chain_width]

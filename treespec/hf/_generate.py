@@ -1,6 +1,5 @@
 """The two ways in: our own `generate`, and a `custom_generate` for transformers'."""
 
-import inspect
 from collections.abc import Sequence
 from contextlib import ExitStack
 from numbers import Integral
@@ -9,7 +8,7 @@ from typing import Any
 
 import torch
 from transformers import StoppingCriteriaList, StopStringCriteria
-from transformers.generation.utils import GenerateDecoderOnlyOutput
+from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
 from treespec.core._checks import checked_integer
 from treespec.core._choices import MAX_PATHS
@@ -24,9 +23,14 @@ from treespec.drafters._protocol import Drafter
 from treespec.hf._decoding import Options, decode
 from treespec.hf._draft_model import ModelDrafter
 from treespec.hf._heads import HeadDrafter, assistant_drafter, named_drafter
+from treespec.hf._plain import PlainSteps
 from treespec.hf._ranks import Ranks
-from treespec.hf._rules import form_groups
-from treespec.hf._support import PLAIN_CACHES_ONLY, check_call, check_model, refuse, unwrapped
+from treespec.hf._rules import form_groups, max_length
+from treespec.hf._support import PLAIN_CACHES_ONLY, check_call, check_model, refuse
+from treespec.hf._wrappers import unwrapped
+from treespec.modeling import _transformers
+
+OTHER_LOOP = "transformers does not combine it with another decoding loop"
 
 
 def generate(
@@ -48,26 +52,37 @@ def generate(
         check_model(unwrapped(model))
         for name in ("custom_generate", "assistant_tokenizer", "token_healing"):
             if options.get(name):
-                refuse(name, "transformers does not combine it with another decoding loop")
+                refuse(name, OTHER_LOOP)
         if options.get("cache_implementation") == "paged":
             refuse("a paged cache", PLAIN_CACHES_ONLY)
         if generation_config is not None:
             options["generation_config"] = generation_config
         _resolve_stop_strings(model, options)
-        if input_ids is not None:
-            options["inputs"] = input_ids
-        return model.generate(**options | {"custom_generate": tree_decoding, "drafter": drafter})
+        options |= {"custom_generate": tree_decoding, "drafter": drafter}
+        if input_ids is None:
+            return model.generate(**options)
+        if isinstance(input_ids, torch.Tensor) and input_ids.is_floating_point():  # sound or images
+            return model.generate(input_ids, **options)
+        return model.generate(input_ids=input_ids, **options)
 
 
 class _EndsOnce:
-    """A streamer must end wherever a call fails, or its reader would wait for ever."""
+    """A streamer must end wherever a call fails, or its reader would wait for ever.
+
+    Whisper decodes a long sound in several texts, and each of them ends.
+    """
 
     def __init__(self, streamer: Any) -> None:
-        self.put, self._ends = streamer.put, [streamer.end]
+        self._streamer, self._is_open = streamer, True
+
+    def put(self, value: Any) -> None:
+        self._is_open = True
+        self._streamer.put(value)
 
     def end(self) -> None:
-        if self._ends:
-            self._ends.pop()()
+        if self._is_open:
+            self._is_open = False
+            self._streamer.end()
 
 
 def _resolve_stop_strings(model: Any, options: dict[str, Any]) -> None:
@@ -97,6 +112,7 @@ def tree_decoding(
     cuda_graph: bool | None = None,
     stats: Stats | None = None,
     process_group: Any = None,
+    inputs_tensor: torch.Tensor | None = None,
     **model_kwargs: Any,
 ) -> Any:
     """The decode loop, for ``custom_generate=`` in `model.generate` or a pipeline.
@@ -106,15 +122,18 @@ def tree_decoding(
     `nodes` fixes the budget of a step, and `shape` the whole tree. With
     `seed`, one number or one a request, sampling runs on the device. `cuda_graph` is on by default
     on CUDA. `stats` is added to. `process_group` names the ranks that run one model together, where
-    transformers did not shard it itself.
+    transformers did not shard it itself. `inputs_tensor` is for transformers to give.
     """
-    dropped = _arguments_of_generate()
+    dropped = _transformers.dropped_arguments()
     with ExitStack() as cleanup:
         if dropped.get("streamer") is not None:
             cleanup.callback(dropped["streamer"].end)
         check_model(model)
-        check_call(model, generation_config, model_kwargs, input_ids.shape[1])
-        if dropped.get("synced_gpus") or (getattr(model, "_fsdp_size", None) or 1) > 1:
+        steps = PlainSteps(model, input_ids, generation_config, model_kwargs)
+        check_call(steps, max_length(stopping_criteria))
+        if dropped.get("assistant_tokenizer") is not None:
+            refuse("assistant_tokenizer", OTHER_LOOP)
+        if dropped.get("synced_gpus") or _transformers.is_sharded_by_fsdp(model):
             refuse(
                 "synced_gpus or FSDP", "ranks with other texts would make other numbers of passes"
             )
@@ -134,35 +153,43 @@ def tree_decoding(
             stats=stats or Stats(),
             ranks=Ranks(model, process_group),
         )
-        groups = form_groups(
-            input_ids, logits_processor, stopping_criteria, generation_config, seed is not None
-        )
-        texts = Texts(groups, dropped.get("streamer"))
+
+        def make_texts(lockstep: bool) -> Texts:
+            rules = logits_processor, stopping_criteria, generation_config
+            groups = form_groups(input_ids, *rules, seeded=seed is not None, lockstep=lockstep)
+            return Texts(groups, dropped.get("streamer"), _encoder_tokens(steps, inputs_tensor))
+
         cleanup.enter_context(_more_compilations())
-        decode(model, input_ids, generation_config, model_kwargs, texts, options)
+        texts = decode(steps, max_length(stopping_criteria), make_texts, options)
 
     sequences = texts.sequences(input_ids)
     if not generation_config.return_dict_in_generate:
         return sequences
-    fields: Any = {"sequences": sequences, "scores": groups[0].scores, "logits": groups[0].logits}
-    return GenerateDecoderOnlyOutput(**fields, cache=model_kwargs.get("cache"))
+    kind = GenerateEncoderDecoderOutput if steps.prefix else GenerateDecoderOnlyOutput
+    is_lent = steps.uncached and not _transformers.is_callers(steps.cache)
+    fields: Any = {"scores": texts.groups[0].scores, "logits": texts.groups[0].logits}
+    fields |= {"sequences": sequences, _transformers.CACHE: None if is_lent else steps.cache}
+    return kind(**fields)
+
+
+def _encoder_tokens(steps: PlainSteps, read: torch.Tensor | None) -> list[list[int]] | None:
+    """For each request, if the encoder's input was text."""
+    if not steps.prefix or read is None or read.ndim != 2 or read.is_floating_point():
+        return None
+    read, mask = (
+        read.repeat_interleave(len(steps.text) // len(read), 0),
+        steps.inputs.get("attention_mask"),
+    )
+    if mask is None or mask.shape != read.shape:
+        mask = torch.ones_like(read)
+    known = (mask.to(read.device) != 0) & (read >= 0)
+    return [tokens[real].tolist() for tokens, real in zip(read, known, strict=True)]
 
 
 def _more_compilations() -> Any:
     """A compiled `forward` meets more kinds of pass here than the 8 that torch allows."""
     config = torch._dynamo.config
     return config.patch(cache_size_limit=max(32, config.cache_size_limit))
-
-
-def _arguments_of_generate() -> dict[str, Any]:
-    """transformers does not pass these on to a `custom_generate`, so they come from its frame."""
-    frame = inspect.currentframe()
-    while frame and not (
-        frame.f_code.co_name == "generate" and "custom_generate" in frame.f_locals
-    ):
-        frame = frame.f_back
-    names = "streamer", "assistant_model", "synced_gpus"
-    return {name: frame.f_locals.get(name) for name in names} if frame else {}
 
 
 def _choose_drafter(

@@ -18,12 +18,15 @@ from treespec.heads._head import Head
 from treespec.heads._loading import head_of, load_head, naming
 from treespec.heads._memory import recall
 from treespec.heads._mtp import Mtp
+from treespec.hf._method import attention_for_drafting
+from treespec.hf._obstacles import Obstacle
+from treespec.hf._plain import PlainSteps
 from treespec.hf._prepack import is_prepacked, prepack
-from treespec.hf._probe import takes_tree_attention
 from treespec.hf._records import record_of
-from treespec.hf._support import unwrapped
-from treespec.modeling._attention import OwnAttention, TreeAttention
+from treespec.hf._wrappers import unwrapped
+from treespec.modeling._attention import OwnAttention
 from treespec.modeling._cache import BorrowedCache
+from treespec.modeling._models import device_of
 
 
 def load_drafter(
@@ -46,7 +49,10 @@ def load_drafter(
     with naming(name), torch.inference_mode(False), torch.no_grad():
         if name_or_folder == "mtp":
             head: Head = Mtp(model)  # Its layer is of the target's kind.
-            head.attention = TreeAttention if takes_tree_attention(model) else OwnAttention
+            try:
+                head.attention = attention_for_drafting(model)
+            except Obstacle:  # It may be about the target's other layers.
+                head.attention = OwnAttention
         else:
             head = load_head(os.path.expanduser(name), model)
     return HeadDrafter(prepack(head) if is_prepacked(model) else head, model, lookup)
@@ -70,7 +76,7 @@ def assistant_drafter(assistant: Any, model: Any) -> "HeadDrafter | None":
 
 
 def _fingerprint(model: Any) -> tuple[Any, ...]:
-    return model.get_input_embeddings(), model.device, model.dtype
+    return model.get_input_embeddings(), device_of(model), model.dtype
 
 
 class HeadDrafter:
@@ -105,7 +111,7 @@ class HeadDrafter:
             )
 
     def _begin(
-        self, cache: BorrowedCache, prompts: Tensor, shape: Topology | None, captured: bool
+        self, steps: PlainSteps, cache: BorrowedCache | None, shape: Topology | None, captured: bool
     ) -> HeadDrafting:
         lookup = Merged() if self._lookup is True else self._lookup or None
         return HeadDrafting(
@@ -114,5 +120,5 @@ class HeadDrafter:
             shape=shape,
             lookup=lookup if shape is None else None,
             target=cache,
-            memory=recall(cache.source, self._head, prompts, cache.length - prompts.shape[1]),
+            memory=recall(steps.cache, self._head, steps.text, steps.slots() - steps.text.shape[1]),
         )

@@ -1,63 +1,70 @@
-"""Choosing a model's attention, and checking it once by its logits: some ignore a mask silently."""
+"""Checking once, by its logits, that a model takes trees or chains: some ignore a mask silently.
+
+The probe is two small steps through the real target, beside the same tokens in plain steps.
+"""
 
 import copy
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import DynamicCache
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from torch import Tensor
+from transformers import DynamicCache, EncoderDecoderCache
 
+from treespec.core._accepted import Accepted
 from treespec.core._tree import Tree
-from treespec.decode._chains import feed_chains
-from treespec.decode._protocols import State
+from treespec.decode._chains import chain_parents
+from treespec.decode._devices import HOST
+from treespec.decode._protocols import State, Target
+from treespec.hf._chain_target import ChainTarget
+from treespec.hf._obstacles import Obstacle, check_chains, check_trees, unseen_windows
+from treespec.hf._plain import PlainSteps
 from treespec.hf._records import record_of
-from treespec.hf._support import has_foreign_hooks, refuse
-from treespec.hf._target import ModelTarget, position_limit
-from treespec.modeling._attention import Attention, OwnAttention, TreeAttention
-from treespec.modeling._cache import BorrowedCache, layer_windows
-from treespec.ops._backends import is_fast_on
+from treespec.hf._row_inputs import read_row_inputs, takes_positions
+from treespec.hf._tree_target import TreeTarget
+from treespec.hf._wrappers import activated_on_every_row, has_foreign_hooks, has_own_inputs
+from treespec.modeling import _transformers
+from treespec.modeling._attention import Attention
+from treespec.modeling._cache import cache_layers
+from treespec.modeling._models import device_of, position_limit, text_config
 
 KNOWN = {"gemma2", "gemma3_text", "gpt2", "llama", "mistral", "qwen2", "qwen3"}
-# Each model has an eager attention of its own. These do just what tree attention does.
-PLAIN_EAGER = KNOWN | {"gpt_oss"}
-LONGEST_WINDOW = 1024
+PROMPT, PADDING, LONGEST_WINDOW, FAR_SLOT = 5, 2, 1024, 2**20
 # Far more rows than depth, so that the last path's slots and positions differ widely.
 PARENTS = [0] * 12 + [11, 12]
 PATH = [0, 11, 12, 13]
 
 
-def target_attention(model: Any) -> type[Attention]:
-    """Refuses a model that is exact with neither."""
-    if takes_tree_attention(model):
-        return TreeAttention
-    if not _is_known(model) and OwnAttention not in record_of(model).probes:
-        if fault := _fault(model, OwnAttention):
-            refuse(type(model).__name__, fault)
-        record_of(model).probes[OwnAttention] = True
-    return OwnAttention
+def probe(call: PlainSteps, attention: type[Attention] | None) -> None:
+    """Raises if trees with that attention, or chains with None, are not exact for calls like this.
 
-
-def takes_tree_attention(model: Any) -> bool:
-    name = model.config.get_text_config(decoder=True)._attn_implementation
-    stock = (
-        ALL_ATTENTION_FUNCTIONS.get(name) is sdpa_attention_forward
-        if name == "sdpa"
-        else model.config.model_type in PLAIN_EAGER and name not in ALL_ATTENTION_FUNCTIONS
+    It may run before the call's prefill.
+    """
+    model = call.model
+    stock = _has_stock_layers(model)
+    if attention and _is_known(model) and (stock or not attention.packs):
+        return
+    setup = (
+        attention,
+        _transformers.attention_name(text_config(model)),
+        _transformers.has_hub_kernels(model),
+        stock,
+        model.training,
+        has_foreign_hooks(model) and len(call.text),
+        has_own_inputs(model),
+        call.uncached,
+        _is_bare(call.cache),
     )
-    unusual = model.training or torch.is_autocast_enabled(model.device.type)
-    if not stock or unusual or not is_fast_on(model.device) or has_foreign_hooks(model):
-        return False
-    if _is_known(model) and _has_stock_layers(model):
-        return True
-    if name not in (probes := record_of(model).probes):
-        probes[name] = not _fault(model, TreeAttention)
-    return probes[name]
+    faults = record_of(model).faults
+    if setup not in faults:
+        faults[setup] = _fault(call, attention)
+    if faults[setup]:
+        raise Obstacle(faults[setup])
 
 
 def _is_known(model: Any) -> bool:
-    return type(model).__module__.startswith("transformers.") and model.config.model_type in KNOWN
+    is_own = type(model).__module__.startswith("transformers.")
+    return is_own and model.config.model_type in KNOWN and not has_own_inputs(model)
 
 
 def _has_stock_layers(model: Any) -> bool:
@@ -68,54 +75,136 @@ def _has_stock_layers(model: Any) -> bool:
     )
 
 
-def _fault(model: Any, attention: type[Attention]) -> str | None:
+def _is_bare(cache: Any) -> bool:
+    return getattr(cache, "layer_class_to_replicate", None) is not None
+
+
+def _fault(call: PlainSteps, attention: type[Attention] | None) -> str:
+    what = "tree" if attention else "chain"
     try:
-        error, rounding = _tree_against_chain(model, attention)
+        with activated_on_every_row(call.model), torch.no_grad():
+            error, allowed = _compare(call, attention)
     except torch.OutOfMemoryError:
         raise
+    except Obstacle as obstacle:
+        return str(obstacle)
     except Exception as failure:  # Models fail in many ways.
-        return f"it fails on a tree's mask ({type(failure).__name__}: {failure})"
-    if not error < max(1e-4, 4 * rounding):
-        return f"its logits for a tree differ from those for a chain, by {error:.2%}"
-    return None
+        return f"it fails on a {what} ({type(failure).__name__}: {failure!s:.200})"
+    if not error < allowed:
+        return f"its logits for a {what} differ from plain decoding's, by {error:.2%}"
+    return ""
 
 
-def _tree_against_chain(model: Any, attention: type[Attention]) -> tuple[float, float]:
-    """How far from one long pass a path's logits are: in a tree, and in plain decoding."""
-    config = model.config.get_text_config()
-    windows = [getattr(config, name, None) for name in ("sliding_window", "window_size")]
-    length = max([8, *(each for each in windows if type(each) is int and each <= LONGEST_WINDOW)])
-    length = max(1, min(length, position_limit(model) - len(PARENTS)))
-    text = np.random.default_rng(0).integers(config.vocab_size, size=(1, length + len(PARENTS)))
-    prompt, rows = torch.tensor(text, device=model.device).split([length, len(PARENTS)], 1)
+def _compare(call: PlainSteps, attention: type[Attention] | None) -> tuple[float, float]:
+    """How far the logits are from plain decoding's, and how far rounding may take them."""
+    model = call.model
+    windows = [each for each in unseen_windows(model, _new_cache(call)) if each <= LONGEST_WINDOW]
+    length = max(1, min(max([PROMPT, *windows]), position_limit(model) - len(PARENTS) - 2))
+    # An encoder's outputs, and a hook's settings, are for the call's own number of requests.
+    batch = len(call.text) if call.prefix or has_foreign_hooks(model) else 2
+    size = batch, length + len(PARENTS)
+    text = np.random.default_rng(0).integers(text_config(model).vocab_size, size=size)
+    prompt, rows = torch.tensor(text, device=device_of(model)).split([length, len(PARENTS)], 1)
 
-    whole = model(torch.cat([prompt, rows[:, PATH]], 1), use_cache=False).logits[0, length:].float()
-    cache = DynamicCache(config=model.config)
-    model(prompt, cache=cache, use_cache=True)
-    in_tree = _path_logits(model, attention, copy.deepcopy(cache), rows[0].tolist())
-    plain = torch.cat(
-        [model(rows[:, [row]], cache=cache, use_cache=True).logits[0] for row in PATH]
+    found, depths = _two_steps(_rehearsal(call, prompt, cached=True), rows, attention)
+    plain, steps = _rehearsal(call, prompt, cached=not call.uncached), []
+    plain.prefill()
+    for row in PATH:
+        steps.append(plain.run(rows[:, [row]])[0].float())
+        plain.extend(rows[:, [row]])
+    path = torch.cat(steps, 1)
+    expected = torch.cat([path, path[range(batch), depths][:, None]], 1)
+    error, eps = _distance(found, expected), torch.finfo(_compute_dtype(model)).eps
+    if error < 1e-4:
+        return error, 1e-4
+    whole = _rehearsal(call, torch.cat([prompt, rows[:, PATH[:-1]]], 1), cached=True)
+    rounding = _distance(whole.prefill().logits, path[:, -2:-1])
+    # One long pass differs by more than rounding if the model is not causal, hence the bound.
+    return error, max(1e-4, 4 * min(max(rounding, eps), max(1e-3, 16 * eps)))
+
+
+def _compute_dtype(model: Any) -> torch.dtype:
+    kind = device_of(model).type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else model.dtype  # type: ignore[no-any-return]
+
+
+def _distance(found: Tensor, expected: Tensor) -> float:
+    """Relative to the spread of the logits. A model may rule some tokens out."""
+    usable = expected.abs() < 1e6
+    found, expected = found.float().where(usable, 0), expected.where(usable, 0)
+    return float((found - expected).norm() / (expected - expected.mean(-1, keepdim=True)).norm())
+
+
+def _new_cache(call: PlainSteps) -> Any:
+    return DynamicCache(config=None if _is_bare(call.cache) else call.model.config)
+
+
+def _rehearsal(call: PlainSteps, prompt: Tensor, *, cached: bool) -> PlainSteps:
+    """A call like this one, on another prompt. Its last request is padded."""
+    model, config, cache = call.model, copy.copy(call.config), _new_cache(call)
+    config.prefill_chunk_size = None
+    inputs = {"use_cache": not call.uncached, **_transformers.last_logits_only(model)}
+    if call.prefix:
+        cache = EncoderDecoderCache(cache, _new_cache(call))
+        inputs |= {name: call.inputs.get(name) for name in ("encoder_outputs", "attention_mask")}
+    else:
+        mask = inputs["attention_mask"] = torch.ones_like(prompt)
+        mask[1:][-1:, : min(PADDING, prompt.shape[1] - 1)] = 0
+        if takes_positions(model):
+            inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)
+    steps = PlainSteps(model, prompt, config, inputs)
+    if not call.uncached:
+        steps.inputs[steps.keyword] = cache
+    elif cached:
+        steps.lend_cache()
+    return steps
+
+
+def _two_steps(
+    steps: PlainSteps, rows: Tensor, attention: type[Attention] | None
+) -> tuple[Tensor, list[int]]:
+    """The logits on the path, and after a part of it is kept. Also how long each part was."""
+    steps.prefill()
+    model, batch, length = steps.model, len(rows), steps.slots()
+    if not steps.next_inputs()[1]:
+        raise Obstacle("it reads its whole text at every step")
+    fields = [[each] * batch for each in (0, length, length, len(PARENTS), 0)]
+    state, lengths = State(*torch.tensor(fields, device=HOST)), [length] * batch
+    target: TreeTarget | ChainTarget
+    if attention:
+        check_trees(model, steps.cache, takes_positions(model))
+        target = _Misled(model, steps.cache, length, read_row_inputs(steps), state, attention)
+        tokens, parents, path, counts = rows, PARENTS, PATH, [3] + [2] * (batch - 1)
+    else:
+        check_chains(model, steps.cache)
+        target = ChainTarget(steps, length, drafts=bool(cache_layers(steps.cache)))
+        tokens, parents, path, counts = rows[:, PATH], [0, 0, 1, 2], [0, 1, 2, 3], [2] * batch
+    target.take()
+    tree = Tree(tokens.to(HOST), [parents] * batch)
+    first = _verify(target, tree, state, lengths)
+    logits = first.logits[:, path].clone()
+    kept = [path[:count] + [-1] * (tree.width - count) for count in counts]
+    target.commit(Accepted(kept, tree.tokens.tolist(), counts).to(state.root), first, state)
+    state.past.add_(state.past.new_tensor(counts))
+
+    # The first request has fewer rows than the others, so that packing them matters.
+    following = rows[:, PATH].to(HOST)[range(batch), counts][:, None].repeat(1, 2)
+    sizes = state.past.new_tensor([1] + [2] * (batch - 1))
+    second = _verify(target, Tree(following, chain_parents(sizes, 2)), state, state.past.tolist())
+    return torch.cat([logits, second.logits[:, :1]], 1), counts
+
+
+def _verify(target: Target, tree: Tree, state: State, lengths: list[int]) -> Any:
+    target.reserve(lengths, list(range(len(lengths))), tree.width)
+    return target.verify(
+        tree, state, int(tree.sizes.sum()) if target.packs else tree.tokens.numel()
     )
-    spread = (whole - whole.mean(-1, keepdim=True)).norm()
-    error, rounding = (float((each - whole).norm() / spread) for each in (in_tree, plain))
-    return error, max(rounding, torch.finfo(plain.dtype).eps)
 
 
-def _path_logits(
-    model: Any, attention: type[Attention], source: Any, tokens: list[int]
-) -> torch.Tensor:
-    """Where requests share a sequence, the tree comes after another request, one token longer."""
-    batch = 1 + attention.packs
-    source.batch_repeat_interleave(batch)
-    cache = BorrowedCache(source, layer_windows(model), None)
-    lengths, width = [cache.length] * batch, len(tokens)
-    fields = [[each] * batch for each in (0, cache.length, cache.length, width, 0)]
-    state = State(*torch.tensor(fields, device="cpu"))
-    target, parents = ModelTarget(model, cache, state, attention), [PARENTS]
-    if attention.packs:
-        feed_chains(target, state, lengths, [tokens[1:2], []])
-        state.remaining.fill_(width)
-        parents.insert(0, [0, 0, *range(2, width)])
-    target.reserve(lengths, list(range(batch)), width)
-    tree = Tree(state.root.new_tensor([tokens] * batch), parents)
-    return target.verify(tree, state, int(tree.sizes.sum())).logits[-1, PATH]
+class _Misled(TreeTarget):
+    """Claims a full cache. A model that counts rows from there would go wrong in a long text."""
+
+    def _length_to_tell(self, *arguments: Any) -> Any:
+        told = super()._length_to_tell(*arguments)
+        far = min(self.limit, FAR_SLOT) - len(PARENTS) - 2
+        return told if self.scales_by_slot else told * 0 + far

@@ -5,11 +5,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from treespec.modeling._models import device_of
+from treespec.modeling._transformers import device_mesh
+
 
 class Ranks:
     def __init__(self, model: Any, process_group: Any) -> None:
-        self.device, self.groups = model.device, [] if process_group is None else [process_group]
-        mesh = getattr(model, "_device_mesh", None)
+        self.device = device_of(model)
+        self.groups = [] if process_group is None else [process_group]
+        mesh = device_mesh(model)
         if process_group is None and mesh is not None:
             axes = [axis for axis in mesh.mesh_dim_names or () if axis in ("tp", "pp")]
             self.groups = [mesh.get_group(axis) for axis in axes if mesh[axis].size() > 1]

@@ -9,10 +9,10 @@ from treespec.planning._timing import CostCurve
 
 @dataclass
 class Record:
-    # By whether steps are graphs. With these, only a model's first call has to explore.
-    curves: dict[bool, CostCurve] = field(default_factory=dict)
-    # By the attention that was probed: whether its logits were right.
-    probes: dict[Any, bool] = field(default_factory=dict)
+    # By whether steps are graphs, and their method. With these, only a first call has to explore.
+    curves: dict[tuple[bool, str], CostCurve] = field(default_factory=dict)
+    # By what was probed: what went wrong, or "".
+    faults: dict[Any, str] = field(default_factory=dict)
     # The kinds of drafter with which graphs have failed.
     without_graphs: set[type] = field(default_factory=set)
     # The last drafter that a call gave by name, after what it was loaded for.

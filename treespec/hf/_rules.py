@@ -8,6 +8,7 @@ import torch
 import transformers as hf
 
 from treespec.decode._texts import Group, Rules
+from treespec.modeling._transformers import pad_token
 
 ROW_WISE = {
     hf.EpsilonLogitsWarper,
@@ -41,7 +42,13 @@ FILTERS = {
 
 
 def form_groups(
-    input_ids: torch.Tensor, processors: Any, criteria: Any, options: Any, seeded: bool
+    input_ids: torch.Tensor,
+    processors: Any,
+    criteria: Any,
+    options: Any,
+    *,
+    seeded: bool,
+    lockstep: bool,
 ) -> list[Group]:
     filters: dict[str, Any] = {}
     warpers = None
@@ -49,7 +56,7 @@ def form_groups(
         processors, warpers, filters = _split_off_filters(processors)
     rules = _read_rules(criteria, options, seeded, filters, warpers)
     requests = list(range(len(input_ids)))
-    if len(requests) == 1 or not _allow_own_speeds(rules, processors):
+    if len(requests) == 1 or lockstep or not _allow_own_speeds(rules, processors):
         return [Group(requests, input_ids, processors, rules)]
     groups = [
         Group([request], input_ids[[request]], _for_request(processors, request), rules)
@@ -60,6 +67,11 @@ def form_groups(
         seed = int(torch.randint(2**62, (), device="cpu"))
         group.generator = torch.Generator(input_ids.device).manual_seed(seed)
     return groups
+
+
+def max_length(criteria: Any) -> int:
+    """A caller's own criterion replaces the one from the options."""
+    return min([2**60, *(c.max_length for c in criteria if type(c) is hf.MaxLengthCriteria)])  # type: ignore[no-any-return]
 
 
 def _split_off_filters(processors: Any) -> tuple[Any, Any, dict[str, Any]]:
@@ -88,12 +100,12 @@ def _read_rules(
     deadlines = of_kind(hf.MaxTimeCriteria)
     counted = {id(each) for each in lengths + ends + deadlines}
     # With no end token, plain decoding lets a stopped request run on until all have stopped.
-    pads, pad = any(hasattr(each, "eos_token_id") for each in criteria), options._pad_token_tensor
+    pads = any(hasattr(each, "eos_token_id") for each in criteria)
     keeps_scores = bool(options.return_dict_in_generate and options.output_scores)
     return Rules(
-        max_length=min([2**60, *(each.max_length for each in lengths)]),
+        max_length=max_length(criteria),
         end_tokens=frozenset(t for each in ends for t in each.eos_token_id.view(-1).tolist()),
-        pad=int(pad) if pads and pad is not None else None,
+        pad=pad_token(options) if pads else None,
         criteria=hf.StoppingCriteriaList(each for each in criteria if id(each) not in counted),
         deadlines=deadlines,
         sampled=bool(options.do_sample),

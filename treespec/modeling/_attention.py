@@ -18,6 +18,7 @@ from treespec.core._tree import Tree
 from treespec.decode._cache import Buffers, LayerGroup
 from treespec.decode._rows import Rows
 from treespec.modeling._cache import BorrowedCache
+from treespec.modeling.recurrent._swapping import name_state
 from treespec.ops._backends import attend
 from treespec.ops._layout import Layout, Scoring
 
@@ -29,10 +30,14 @@ class Attention(Cache):
     packs: ClassVar[bool]
 
     def __init__(self, borrowed: BorrowedCache, dtype: torch.dtype, captured: bool) -> None:
-        super().__init__(layers=[_Layer(group.window) for group, _ in borrowed.places])
+        super().__init__(layers=[_Layer(window) for window in borrowed.windows])
         self.groups, self.mask_dtype, self.captured = borrowed.groups, dtype, captured
-        self.members = [(self.groups.index(group), index) for group, index in borrowed.places]
-        self.longest: Any = 0  # of the pasts
+        self.members = {
+            layer: (self.groups.index(group), index)
+            for layer, (group, index) in borrowed.places.items()
+        }
+        self.sources: dict[int, int] = {}  # by layer that shares KV: whose keys it reads
+        self.length: Any = 0  # what the model is told that the cache holds
         self.places: list[Any] = []  # by group: where this pass's keys go
 
     def prepare(self, pasts: list[int], width: int, limit: int) -> bool:
@@ -47,7 +52,27 @@ class Attention(Cache):
         raise NotImplementedError
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
-        return self.longest
+        return self.length
+
+    def has_previous_state(self, layer_idx: Any = None, state_idx: Any = None) -> bool:
+        """Recurrent layers are to act as on a prompt: see `recurrent/_swapping.py`."""
+        return False
+
+    def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> None:
+        return None
+
+    get_recurrent_state = get_conv_state
+
+    def update_conv_state(
+        self, conv_states: Tensor, layer_idx: int, state_idx: int = 0, **kwargs: Any
+    ) -> Tensor:
+        name_state(layer_idx, state_idx)
+        return conv_states
+
+    def update_recurrent_state(
+        self, recurrent_states: Any, layer_idx: int, state_idx: int = 0, **kwargs: Any
+    ) -> Any:
+        return recurrent_states
 
     def place(self, width: int, rows: Rows, past: Tensor) -> None:
         """Says where `write` puts the rows, which are the last of trees of that width."""
@@ -83,23 +108,20 @@ class OwnAttention(Attention):
             (max(s[0] for w, s in spans if w == window), min(s[1] for w, s in spans if w == window))
             for window, _ in spans
         )
-        self.longest = max(pasts)
         return self.captured and self.spans != earlier
 
     @contextmanager
     def during(self, tree: Tree, rows: Rows, past: Tensor) -> Iterator[Any]:
         self.place(tree.width, rows, past)
-        if self.captured:
-            self.longest = past.max()
         kinds = {
-            "sliding_attention" if group.window else "full_attention": (group, range(*span))
+            _layer_type(group): (group, range(*span))
             for group, span in reversed(list(zip(self.groups, self.spans, strict=True)))
         }
         masks = {
             kind: group.dense_mask(tree, past, span, self.mask_dtype)[:, :, -rows.width :]
             for kind, (group, span) in kinds.items()
         }
-        yield masks if len(masks) > 1 else masks.popitem()[1]
+        yield masks if len(masks) > 1 else next(iter(masks.values()), None)
 
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
@@ -121,8 +143,8 @@ class TreeAttention(Attention):
     def during(self, tree: Tree, rows: Rows, past: Tensor) -> Iterator[Any]:
         self.place(tree.width, rows, past)
         self.layouts = [self.layout(group, tree, rows, past) for group in self.groups]
-        self.longest = past.max()
-        with intercepted(self._attend, self.mask_dtype, self.groups[0].device) as mask:
+        device = self.groups[0].device if self.groups else past.device
+        with intercepted(self._attend, self.mask_dtype, device) as mask:
             yield mask
 
     def layout(self, group: LayerGroup, tree: Tree, rows: Rows, past: Tensor) -> Layout:
@@ -131,9 +153,12 @@ class TreeAttention(Attention):
     def _attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
     ) -> Tensor:
-        keys, values, _ = self.write(layer, key, value)
+        group, index = self.members[self.sources.get(layer, layer)]
+        if layer not in self.sources:
+            self.write(layer, key, value)
+        keys, values, _ = self.groups[group].layers[index]
         rows = _by_row(query).to(keys.dtype)  # Autocast may have changed it.
-        out = attend(rows, keys, values, self.layouts[self.members[layer][0]], scoring)
+        out = attend(rows, keys, values, self.layouts[group], scoring)
         return out.view(len(query), -1, *out.shape[1:])
 
     def update(
@@ -142,7 +167,15 @@ class TreeAttention(Attention):
         return key_states, value_states
 
 
+def _layer_type(group: LayerGroup) -> str:
+    if group.chunked:
+        return "chunked_attention"
+    return "sliding_attention" if group.window else "full_attention"
+
+
 class _Layer(DynamicLayer):
+    record_past = False
+
     def __init__(self, window: int | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.is_initialized, self.is_sliding = True, window is not None

@@ -1,0 +1,104 @@
+"""A transformers model as a target for chains, with its own masks and its own cache.
+
+With one row a pass, this is plain decoding, call for call.
+"""
+
+import copy
+from typing import Any
+
+from torch import Tensor
+
+from treespec.core._accepted import Accepted
+from treespec.core._tree import Tree
+from treespec.decode._protocols import Output, State
+from treespec.decode._rows import Rows
+from treespec.decode._sizing import WIDEST
+from treespec.hf._plain import PlainSteps
+from treespec.modeling import _transformers
+from treespec.modeling._cache import cache_layers, is_recurrent
+from treespec.modeling._models import UNBOUNDED, position_limit, text_config
+
+LONGEST_RECURRENT = 16  # transformers keeps a state for each row.
+SPARE_POSITIONS = 2  # Some models count their positions from 2.
+
+
+class ChainTarget:
+    """See `Target`. A pass's rejected rows stay in the cache until the loop next needs it."""
+
+    branching = packs = False
+
+    def __init__(self, steps: PlainSteps, length: int, *, drafts: bool) -> None:
+        """`length` is the loop's count of the cached tokens."""
+        self.steps, self.length, self.drafts = steps, length, drafts
+        self.layers = cache_layers(steps.cache) if drafts else []
+        self.vocabulary: int = getattr(text_config(steps.model), "vocab_size", None) or 2**31
+        self.limit = position_limit(steps.model)
+        self.longest = LONGEST_RECURRENT if any(map(is_recurrent, self.layers)) else UNBOUNDED
+        self._fed: Tensor | None = None  # the last pass's tokens
+        self._grown: list[Any] = []  # the layers that hold them
+        self._saved: list[dict[str, Any]] = []  # each layer before that pass
+
+    def take(self) -> None:
+        for layer in self.layers:
+            _transformers.record_past(layer, LONGEST_RECURRENT)
+
+    def give_back(self, lengths: list[int], *, is_level: bool) -> None:
+        """After a failure, rejected rows or half a pass may be in the cache."""
+        for layer, saved in zip(self.layers, [] if is_level else self._saved, strict=False):
+            vars(layer).update(saved)
+        for layer in self.layers:
+            if hasattr(layer, "record_past"):
+                layer.record_past = False
+
+    def room(self, lengths: list[int], live: list[int]) -> int:
+        free = self.limit - lengths[0] - SPARE_POSITIONS if lengths[0] < self.limit else WIDEST
+        return max(1, min(self.longest, free)) if self.drafts else 1
+
+    def reach(self, lengths: list[int]) -> None:
+        return None
+
+    def reserve(self, lengths: list[int], live: list[int], width: int) -> bool:
+        self.rewind(lengths)
+        return False
+
+    def verify(self, tree: Tree, state: State, rows: int) -> Output:
+        if _transformers.is_callers(self.steps.cache):
+            self._saved = [_checkpoint(layer) for layer in self.layers]
+        before, self._fed = list(map(_length, self.layers)), tree.tokens.clone()
+        logits, states = self.steps.run(self._fed)
+        # Keys for cross-attention may be in the same cache, and do not grow.
+        self._grown = [
+            layer
+            for layer, length in zip(self.layers, before, strict=True)
+            if is_recurrent(layer) or _length(layer) != length
+        ]
+        flat = tuple(each.flatten(0, 1) for each in states)
+        return Output(logits.flatten(0, 1), flat, Rows(tree.sizes, tree.width, rows))
+
+    def commit(self, accepted: Accepted, output: Output, state: State) -> None:
+        """Only the host knows where a stop string has cut a path."""
+
+    def rewind(self, lengths: list[int]) -> list[int]:
+        if self._fed is not None:
+            kept = lengths[0] - self.length
+            for layer in self._grown:
+                layer.crop(kept - self._fed.shape[1])
+            self.steps.extend(self._fed[:, :kept])
+            self.length, self._fed = lengths[0], None
+        return lengths
+
+    def recurrent_states(self) -> list[Tensor]:
+        return []
+
+    def written(self, state: State, width: int) -> list[Tensor]:
+        return []
+
+
+def _length(layer: Any) -> int | None:
+    return None if getattr(layer, "keys", None) is None else int(layer.get_seq_length())
+
+
+def _checkpoint(layer: Any) -> dict[str, Any]:
+    """A pass makes new keys and values, so those need no copy."""
+    shared = (getattr(layer, name, None) for name in ("keys", "values"))
+    return copy.deepcopy(vars(layer), {id(each): each for each in shared})

@@ -1,0 +1,46 @@
+"""What a model's config and modules say about it."""
+
+import sys
+from typing import Any
+
+import torch
+
+from treespec.decode._devices import HOST
+
+UNBOUNDED = 2**62
+WINDOW_MASKS = "create_sliding_window_causal_mask", "create_chunked_causal_mask"
+
+
+def text_config(model: Any) -> Any:
+    return model.config.get_text_config(decoder=True)
+
+
+def position_limit(model: Any) -> int:
+    names = "max_target_positions", "max_position_embeddings", "max_seq_len"
+    limits = (getattr(model.config.get_text_config(), name, None) for name in names)
+    return next((each for each in limits if each and each > 0), UNBOUNDED)
+
+
+def device_of(model: Any) -> torch.device:
+    """Where its first layer runs. Offloaded weights say "meta", and accelerate's hooks know."""
+    if model.device.type != "meta":
+        return torch.device(model.device)
+    hooks = (getattr(module, "_hf_hook", None) for module in model.modules())
+    devices = (getattr(hook, "execution_device", None) for hook in hooks)
+    return torch.device(next((each for each in devices if each is not None), HOST))
+
+
+def is_on_one_device(model: Any) -> bool:
+    return {each.device for each in model.parameters()} == {device_of(model)}
+
+
+def packages(model: Any) -> list[Any]:
+    """The Python modules that define its layers."""
+    kinds = {base for kind in set(map(type, model.modules())) for base in kind.__mro__}
+    names = sorted({kind.__module__ for kind in kinds})
+    return [sys.modules[name] for name in names if name in sys.modules]
+
+
+def masks_windows(model: Any) -> bool:
+    """Some models ignore a `sliding_window` in their config. Their caches do not."""
+    return any(name in vars(each) for each in packages(model) for name in WINDOW_MASKS)

@@ -1,0 +1,39 @@
+"""The trees of one pass, as a recurrent layer needs them."""
+
+import torch
+from torch import Tensor
+
+from treespec.core._masks import attention_mask
+from treespec.core._tree import Tree
+from treespec.decode._rows import Rows
+
+
+class Paths:
+    def __init__(self, tree: Tree, rows: Rows, device: torch.device) -> None:
+        self.rows, self.parents = rows, tree.parents.to(device)
+        self.requests = torch.arange(rows.batch, device=device)
+        # [B, N, N]: whether the column is the row, or one of its ancestors.
+        self.ancestors: Tensor = attention_mask(tree, dtype=torch.bool).to(device)
+        self._windows: dict[int, Tensor] = {}
+
+    def by_request(self, values: Tensor) -> Tensor:
+        """From the model's two leading axes to ``[B, N]``, in float32."""
+        return self.rows.unpack(values.flatten(0, 1)).float()
+
+    def by_row(self, values: Tensor, like: Tensor) -> Tensor:
+        """Back to the leading axes of `like`."""
+        return self.rows.pack(values).unflatten(0, like.shape[:2])
+
+    def windows(self, size: int) -> Tensor:
+        """``[B, size + N, size]``: each entry's last `size` inputs, oldest first, as indices into
+        `size` cached inputs followed by the tree's rows.
+        """
+        if size not in self._windows:
+            batch, width = self.parents.shape
+            index = torch.arange(size + width, device=self.parents.device).expand(batch, -1)
+            previous = torch.cat([index[:, : size + 1] - 1, size + self.parents[:, 1:]], 1)
+            previous, columns = previous.clamp_(min=0), [index]
+            while len(columns) < size:
+                columns.insert(0, previous.gather(1, columns[0]))
+            self._windows[size] = torch.stack(columns, 2)
+        return self._windows[size]

@@ -1,0 +1,110 @@
+"""Taking over the functions that transformers' recurrent layers call, for our own passes alone.
+
+A layer is told that it has no state, so it takes its path for a prompt, which calls these by their
+global names. Those are swapped while any pass needs it, and outside our passes do as they did.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from threading import Lock, local
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treespec.core._tree import Tree
+from treespec.decode._rows import Rows
+from treespec.modeling.recurrent._convolution import convolve
+from treespec.modeling.recurrent._delta_rule import delta_rule
+from treespec.modeling.recurrent._mamba2 import scan
+from treespec.modeling.recurrent._paths import Paths
+from treespec.modeling.recurrent._states import Commit, Key, Kind, RecurrentStates
+
+STAND_INS: dict[str, tuple[Kind, Callable[..., tuple[Any, Commit]]]] = {
+    "causal_conv1d_fn": ("conv_states", convolve),
+    "torch_chunk_gated_delta_rule": ("recurrent_states", delta_rule),
+    "mamba2_chunk_scan": ("recurrent_states", scan),
+}
+
+
+class RecurrentPass:
+    def __init__(self, states: RecurrentStates, tree: Tree, rows: Rows) -> None:
+        self.states = states
+        self.paths = {
+            device: Paths(tree, rows, device) for device in {s.device for s in states.values()}
+        }
+        self.commits: dict[Key, Commit] = {}
+        self.place = 0, 0  # The layer and state that the model last named to its cache.
+
+    def run(self, name: str, *arguments: Any, **options: Any) -> Any:
+        (kind, function), (layer, index) = STAND_INS[name], self.place
+        key = kind, layer, index if kind == "conv_states" else 0
+        state = self.states[key]
+        with torch.autocast(state.device.type, enabled=False):
+            result, self.commits[key] = function(
+                self.paths[state.device], state, *arguments, **options
+            )
+        return result
+
+    def commit(self, last: Tensor) -> None:
+        for key, commit in self.commits.items():
+            commit(last.to(self.states[key].device))
+
+
+class _Thread(local):
+    current: RecurrentPass | None = None
+
+
+_thread, _lock = _Thread(), Lock()
+_users: Counter[tuple[Any, str]] = Counter()
+
+
+def name_state(layer: int, index: int) -> None:
+    assert _thread.current is not None
+    _thread.current.place = layer, index
+
+
+def swappable(packages: list[Any]) -> list[tuple[Any, str]]:
+    return [(each, name) for each in packages for name in STAND_INS if name in vars(each)]
+
+
+@contextmanager
+def recurrent_pass(
+    names: list[tuple[Any, str]], states: RecurrentStates, tree: Tree, rows: Rows
+) -> Iterator[Commit]:
+    """Raises if a layer went another way, as where a hub kernel has taken its place."""
+    current, outer = RecurrentPass(states, tree, rows), _thread.current
+    swapped = []
+    try:
+        _thread.current = current
+        with _lock:
+            for place in names:
+                swapped.append(place)
+                _users[place] += 1
+                if not isinstance(own := getattr(*place), _Swapped):
+                    setattr(*place, _swapped(place[1], own))
+        yield current.commit
+    finally:
+        _thread.current = outer
+        with _lock:
+            for place in swapped:
+                _users[place] -= 1
+                if _users[place] <= 0 and isinstance(ours := getattr(*place), _Swapped):
+                    setattr(*place, ours.own)
+    if missed := sorted({layer for _, layer, _ in states.keys() - current.commits.keys()}):
+        raise RuntimeError(f"treespec cannot take a tree through the recurrent layers {missed}")
+
+
+class _Swapped:
+    def __init__(self, name: str, own: Callable[..., Any]) -> None:
+        self.name, self.own = name, own
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        if _thread.current is None:
+            return self.own(*arguments, **options)
+        return _thread.current.run(self.name, *arguments, **options)
+
+
+_swapped = cache(_Swapped)  # Compiled code depends on the very object.

@@ -16,6 +16,7 @@ from transformers.modeling_layers import MtpModel
 
 from tests.hf import tiny
 from tests.hf.tiny import VOCABULARY
+from treespec.modeling._transformers import CACHE
 
 WIDTH, LAYERS, READS, BLOCK = tiny.SIZES["hidden_size"], 8, [1, 2, 4], 6
 SLIDING = {
@@ -159,7 +160,7 @@ def muse_glimmer(folder):
         block = model.get_input_embeddings()(torch.tensor([text[-1:] + [1] * (BLOCK - 1)]))
         cache = hf.cache_utils.DFlashCache(config=head.config)
         cache.set_previous_accepted_tokens(len(text) - 1)
-        hidden = head(block, states_of(model, text, READS), cache=cache).last_hidden_state
+        hidden = head(block, states_of(model, text, READS), **{CACHE: cache}).last_hidden_state
         return model.lm_head(hidden[0, 1 + len(path)])
 
     return Case(model, folder, oracle)
@@ -234,12 +235,11 @@ def mtp(folder, family):
     return Case(model, "mtp", oracle)
 
 
-def gemma4(folder, clustered):
+def gemma4(folder, clustered, shared=0):
     own = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0, "global_head_dim": 16}
     kinds = tiny.MIXED["layer_types"]
-    model = tiny.build(
-        "gemma4_text", **own | tiny.MIXED | {"layer_types": 2 * kinds, "num_hidden_layers": 4}
-    )
+    layers = {"layer_types": 2 * kinds, "num_hidden_layers": 4, "num_kv_shared_layers": shared}
+    model = tiny.build("gemma4_text", **own | tiny.MIXED | layers)
     config = hf.Gemma4AssistantConfig(
         text_config=tiny.SIZES | own | tiny.MIXED | {"hidden_size": 16, "num_kv_shared_layers": 2},
         backbone_hidden_size=WIDTH,
@@ -254,14 +254,13 @@ def gemma4(folder, clustered):
 
     def oracle(text, path):
         cache = hf.DynamicCache(config=model.config)
-        output = model(torch.tensor([text[:-1]]), cache=cache, output_hidden_states=True)
-        shared = {
-            k: (each.keys, each.values) for k, each in zip(kinds, cache.layers[2:], strict=True)
-        }
+        output = model(torch.tensor([text[:-1]]), **{CACHE: cache}, output_hidden_states=True)
+        last = cache.layers[2 - shared :]
+        keys = {k: (each.keys, each.values) for k, each in zip(kinds, last, strict=False)}
         hidden, position = output.hidden_states[-1][:, -1:], torch.tensor([[len(text) - 1]])
         for token in text[-1:] + path:
             paired = torch.cat([model.get_input_embeddings()(torch.tensor([[token]])), hidden], -1)
-            output = head(inputs_embeds=paired, position_ids=position, shared_kv_states=shared)
+            output = head(inputs_embeds=paired, position_ids=position, shared_kv_states=keys)
             hidden, logits = output.last_hidden_state, output.logits[0, 0]
         # transformers gives an unscored token a logit just below all others.
         return logits.masked_fill(logits == logits.min(), -torch.inf) if clustered else logits
@@ -297,6 +296,8 @@ CASES = {
     "dspark, original": original_dspark,
     "mtp, glm": lambda f: mtp(f, "glm4_moe"),
     "mtp, deepseek": lambda f: mtp(f, "deepseek_v3"),
+    "mtp, qwen": lambda f: mtp(f, "qwen3_5_text"),
     "gemma4": lambda f: gemma4(f, clustered=False),
+    "gemma4, shared keys": lambda f: gemma4(f, clustered=False, shared=2),
     "gemma4, clustered": lambda f: gemma4(f, clustered=True),
 }

@@ -25,6 +25,7 @@ from tests.hf.tiny import BATCH
 from treespec import Topology, TreeShape
 from treespec.heads._drafting import HeadDrafting
 from treespec.hf import Stats, generate, load_drafter, prepack
+from treespec.modeling._transformers import CACHE
 
 TINY = Path(__file__).with_name("tiny")
 trained = pytest.mark.parametrize("head", ["eagle3", "dflash"])
@@ -158,11 +159,11 @@ def test_threads_share_a_prepacked_head(head):
 def test_a_cache_that_the_head_never_saw(head):
     cache, ids = hf.DynamicCache(), tiny.PROMPT
     expected = target().generate(ids, max_new_tokens=40)
-    text = target().generate(ids, max_new_tokens=10, cache=cache)
+    text = target().generate(ids, max_new_tokens=10, **{CACHE: cache})
     stats = Stats()
     options = {"drafter": TINY / head, "nodes": 15, "stats": stats}
     assert torch.equal(
-        generate(target(), text, max_new_tokens=30, cache=cache, **options), expected
+        generate(target(), text, max_new_tokens=30, **{CACHE: cache}, **options), expected
     )
     assert stats.drafted > 5
 
@@ -200,7 +201,7 @@ def test_a_copied_cache_gives_the_drafts_of_one_long_call(first_turn, only_new):
         prefill(drafting, *arguments)
         rows.append(int(drafting.context.past))
 
-    text = generate(target(), tiny.PROMPT, max_new_tokens=first_turn, cache=cache, **options)
+    text = generate(target(), tiny.PROMPT, max_new_tokens=first_turn, **{CACHE: cache}, **options)
     assert b"treespec." not in pickle.dumps(cache)
     with patch.object(HeadDrafting, "prefill", noting):
         for turn in range(2):
@@ -209,7 +210,7 @@ def test_a_copied_cache_gives_the_drafts_of_one_long_call(first_turn, only_new):
             inputs = {
                 "attention_mask": torch.ones_like(text),
                 "prefill_chunk_size": 3,
-                "cache": cache,
+                CACHE: cache,
             }
             new = generate(target(), text[:, skipped:], max_new_tokens=5, **inputs, **options)
             assert rows[-1] == text.shape[1]

@@ -9,19 +9,20 @@ from tests.heads import oracles
 from tests.hf import replay
 from tests.hf.comparing import hedging
 from tests.hf.planting import plant
-from tests.hf.tiny import BATCH, PROMPT
-from treespec import Accepted, Topology, Tree
+from tests.hf.tiny import BATCH
+from treespec import Topology, Tree
 from treespec.core._topology import in_choice_order
-from treespec.decode import Output, State
 from treespec.decode._growth import Shaped
 from treespec.heads import _drafting
 from treespec.heads._drafting import HeadDrafting
 from treespec.hf import Stats, generate, load_drafter
+from treespec.modeling._transformers import CACHE
 
 # Depths 1 to 4, mostly off the first branch.
 PATHS = [[0], [1], [2], [0, 1], [2, 0], [2, 1], [2, 1, 0], [0, 1, 1], [2, 1, 0, 1]]
 SHAPE = in_choice_order(Topology.from_choices(PATHS))
 FAMILIES = ["eagle3", "dflash", "dspark, rnn", "mtp, glm", "mtp, deepseek", "gemma4, clustered"]
+FAMILIES += ["mtp, qwen"]
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values`")  # in the oracles
 
 
@@ -65,8 +66,8 @@ def decode_and_check(case, monkeypatch, inputs, cache=None, drafter=None, **opti
 
     The lookup hides the true tokens behind wrong ones, so that long paths are committed.
     """
-    if case.model.config.model_type == "gemma4_text":
-        # The target's window counts a gap in a prompt, which the oracle's text lacks.
+    if case.model.config.model_type in ("gemma4_text", "qwen3_5_text"):
+        # A window or a convolution counts a gap in a prompt, which the oracle's text lacks.
         inputs = inputs | {"attention_mask": inputs["attention_mask"].cummax(1).values}
     length, options = inputs["input_ids"].shape[1], options | inputs | {"max_new_tokens": 14}
     expected = case.model.generate(**{k: v for k, v in options.items() if k != "cuda_graph"})
@@ -91,7 +92,9 @@ def decode_and_check(case, monkeypatch, inputs, cache=None, drafter=None, **opti
     with monkeypatch.context() as patch:
         patch.setattr(HeadDrafting, "prefill", note_state)
         patch.setattr(HeadDrafting, "prepare", prepare_and_check)
-        found = generate(case.model, **options, drafter=drafter, nodes=63, stats=stats, cache=cache)
+        found = generate(
+            case.model, **options, drafter=drafter, nodes=63, stats=stats, **{CACHE: cache}
+        )
     assert torch.equal(found, expected)
     assert len(checked) >= 3
     assert stats.drafted >= 6 * len(found)
@@ -150,21 +153,3 @@ def test_a_planted_bug_is_caught(cases, name, right, wrong, monkeypatch):
     plant(monkeypatch, HeadDrafting.commit, right, wrong)
     with pytest.raises(AssertionError, match="Tensor-likes are not close"):
         decode_and_check(cases(name), monkeypatch, BATCH)
-
-
-@torch.no_grad()
-def test_qwens_mtp_layer_apart_from_its_hybrid_target(tmp_path):
-    case = oracles.mtp(tmp_path, "qwen3_5_text")
-    drafting = HeadDrafting(load_drafter("mtp", case.model)._head, captured=False)
-    text = PROMPT[0].tolist()
-    states = oracles.states_of(case.model, text, [-1])
-
-    def at(end):
-        return State(*torch.tensor([[text[end]], [end], [end], [99], [0]]))
-
-    drafting.prefill(PROMPT[:, :4], Output(None, (states[:, :4],)), at(4))
-    for end in (4, 6):
-        drafting.prepare(9, 0)
-        check_draft(case, drafting, at(end), {0: text[: end + 1]})
-        path = Accepted([[0, 1]], [text[end + 1 : end + 3]], [2]).to(PROMPT)
-        drafting.commit(None, path, Output(None, (states[:, end:],)), at(end))

@@ -1,5 +1,7 @@
 """Decoding one input plainly and through trees, and comparing all that comes out."""
 
+from functools import partial
+
 import torch
 import transformers as hf
 
@@ -8,6 +10,8 @@ from tests.hf.replay import Kernel
 from tests.hf.tiny import BATCH, PROMPT, Oracle, Recorder
 from treespec import Tree
 from treespec.hf import Stats, generate
+from treespec.modeling._models import device_of
+from treespec.modeling._transformers import CACHE
 
 INPUTS = {"single": {"input_ids": PROMPT}, "batch": BATCH}
 
@@ -57,23 +61,37 @@ OPTIONS = {
 }
 
 
-def assert_same_output(found, expected):
+def contents(cache):
+    """Each layer's type, and all that it holds."""
+    if isinstance(cache, hf.EncoderDecoderCache):
+        return contents(cache.self_attention_cache) + contents(cache.cross_attention_cache)
+    names = """keys values conv_states recurrent_states cumulative_length cumulative_length_int
+        cumulative_length_linear record_past"""
+    return [
+        (type(layer), {name: getattr(layer, name, None) for name in names.split()})
+        for layer in getattr(cache, "layers", ())
+    ]
+
+
+def assert_same_cache(found, expected, atol=1e-3):
+    for own, plain in zip(contents(found), contents(expected), strict=True):
+        assert own[0] is plain[0]
+        torch.testing.assert_close(own[1], plain[1], atol=atol, rtol=0)
+
+
+def assert_same_output(found, expected, atol=1e-3):
     assert torch.equal(found.sequences, expected.sequences)
-    assert found.keys() == expected.keys()
+    assert (type(found), found.keys()) == (type(expected), expected.keys())
     for name in ("scores", "logits"):
-        torch.testing.assert_close(found.get(name), expected.get(name), atol=1e-3, rtol=0)
-    for own, plain in zip(found.cache.layers, expected.cache.layers, strict=True):
-        assert (type(own), own.get_seq_length()) == (type(plain), plain.get_seq_length())
-        torch.testing.assert_close(
-            (own.keys, own.values), (plain.keys, plain.values), atol=1e-3, rtol=0
-        )
+        torch.testing.assert_close(found.get(name), expected.get(name), atol=atol, rtol=0)
+    assert_same_cache(found.get(CACHE), expected.get(CACHE), atol)
 
 
-def compare(model, inputs, options=dict, new_tokens=30, make=None, **own):
+def compare(model, inputs, options=dict, new_tokens=30, make=None, atol=1e-3, **own):
     """Decodes plainly and through trees, and returns the statistics and the drafter."""
     outputs, streams, stats, drafter = [], [], Stats(), None
-    inputs = {name: each.to(model.device) for name, each in inputs.items()}
-    for decode in (type(model).generate, generate):
+    inputs = {name: each.to(device_of(model)) for name, each in inputs.items()}
+    for decode in (model.generate, partial(generate, model)):
         torch.manual_seed(1)
         streams.append(Recorder())
         given = {
@@ -83,11 +101,11 @@ def compare(model, inputs, options=dict, new_tokens=30, make=None, **own):
             **options(),
         }
         if outputs:
-            texts = outputs[0].sequences[:, inputs["input_ids"].shape[1] :]
+            texts = outputs[0].sequences[:, len(streams[0].calls[0][0]) :]
             drafter = make(texts) if make else None
             given |= {"drafter": drafter, "stats": stats, **own}
-        outputs.append(decode(model, streamer=streams[-1], **given))
-    assert_same_output(outputs[1], outputs[0])
+        outputs.append(decode(streamer=streams[-1], **given))
+    assert_same_output(outputs[1], outputs[0], atol)
     assert streams[0].calls == streams[1].calls
     return stats, drafter
 

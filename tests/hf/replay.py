@@ -15,6 +15,7 @@ from treespec import Accepted, Tree
 from treespec.decode import _acceptance, _cache, _cuda_graph, _growth, _step
 from treespec.heads import _dflash, _drafting, _head
 from treespec.hf import _draft_model
+from treespec.modeling.recurrent import _paths
 
 aten = torch.ops.aten
 # torch does not see these calls, which on CUDA are kernels. One missing here is not replayed.
@@ -22,6 +23,7 @@ CORE_CALLS = {
     _step: ["prune"],
     _acceptance: ["_argmax", "accept", "accept_greedy", "accept_sampled", "truncate"],
     _cache: ["attention_mask", "compact_kv"],
+    _paths: ["attention_mask"],
     _growth: ["prune", "Tree"],
     _draft_model: ["Tree"],
     _drafting: ["Tree"],

@@ -5,15 +5,16 @@ import torch
 import transformers as hf
 from torch.profiler import ProfilerActivity, profile
 
-from tests.hf import tiny
+from tests.hf import families, tiny
 from tests.hf.comparing import INPUTS, compare, hedging
 from tests.hf.planting import plant
 from tests.hf.tiny import BATCH, PROMPT
 from treespec.decode import _cache
 from treespec.decode._cache import LayerGroup
 from treespec.decode._loop import Loop
-from treespec.hf import _decoding, generate
+from treespec.hf import _method, generate
 from treespec.modeling._attention import OwnAttention, TreeAttention
+from treespec.modeling._transformers import CACHE
 
 
 def decode_one_short_and_one_long(family):
@@ -58,12 +59,12 @@ def test_a_step_allocates_under_half_of_the_cache(monkeypatch, attention):
         allocated.append(sum(max(0, each.self_cpu_memory_usage) for each in profiler.events()))
 
     monkeypatch.setattr(Loop, "_take_step", profiled)
-    monkeypatch.setattr(_decoding, "target_attention", lambda _: attention)
+    monkeypatch.setattr(_method, "tree_attention_for", lambda _: attention)
     model, cache = tiny.model("llama", head_dim=64), hf.DynamicCache()
     prompt = torch.randint(1, tiny.VOCABULARY, (2, 2000), generator=torch.manual_seed(0))
     texts = generate(model, prompt, max_new_tokens=13, nodes=0)[:, 2000:]
     allocated.clear()
-    generate(model, prompt, max_new_tokens=13, cache=cache, drafter=hedging(texts), nodes=8)
+    generate(model, prompt, max_new_tokens=13, **{CACHE: cache}, drafter=hedging(texts), nodes=8)
     size = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
     # The first step grows the buffers. From the fourth on, one request has finished.
     first, *later = allocated
@@ -89,7 +90,7 @@ def test_a_callers_static_cache_keeps_its_memory_and_serves_the_next_turn(family
     for decode in (type(model).generate, lambda *a, **k: generate(*a, nodes=9, **k)):
         cache, text, addresses = hf.StaticCache(model.config, 62), PROMPT, set()
         for _ in range(3):
-            text = decode(model, text, cache=cache, max_new_tokens=16)
+            text = decode(model, text, **{CACHE: cache}, max_new_tokens=16)
             text = torch.cat([text, text[:, 4:7]], 1)
             addresses.add(tuple(layer.keys.data_ptr() for layer in cache.layers))
         texts.append((text.tolist(), int(cache.get_seq_length())))
@@ -115,12 +116,24 @@ def test_a_cache_carries_over_to_the_next_turn(family, configured, inputs):
         )
         for _ in range(3):
             text = decode(
-                model, text, attention_mask=mask, cache=cache, max_new_tokens=15, eos_token_id=17
+                model,
+                text,
+                attention_mask=mask,
+                **{CACHE: cache},
+                max_new_tokens=15,
+                eos_token_id=17,
             )
             text = torch.cat([text, text[:, 4:7]], 1)
             mask = torch.nn.functional.pad(mask, (0, text.shape[1] - mask.shape[1]), value=1)
         texts.append((text.tolist(), cache.get_seq_length()))
     assert texts[0] == texts[1]
+
+
+@pytest.mark.parametrize(("family", "method"), [("mistral", "tree"), ("lfm2", "plain")])
+def test_a_cache_that_records_its_past_keeps_it(family, method, recwarn):
+    cache = hf.DynamicCache(config=families.model(family).config)
+    cache.activate_past_recording()
+    families.check(families.model(family), families.prompt(2, 15), method, **{CACHE: cache})
 
 
 def test_a_failed_call_leaves_a_usable_cache():
@@ -133,8 +146,10 @@ def test_a_failed_call_leaves_a_usable_cache():
     model, cache = tiny.model("llama"), hf.DynamicCache()
     expected = model.generate(PROMPT, max_new_tokens=9)
     with pytest.raises(KeyboardInterrupt):
-        generate(model, PROMPT, cache=cache, logits_processor=[Failing()], max_new_tokens=9)
-    assert torch.equal(model.generate(expected[:, :13], cache=cache, max_new_tokens=5), expected)
+        generate(model, PROMPT, **{CACHE: cache}, logits_processor=[Failing()], max_new_tokens=9)
+    assert torch.equal(
+        model.generate(expected[:, :13], **{CACHE: cache}, max_new_tokens=5), expected
+    )
 
 
 def test_a_device_without_kernels_compacts_through_torch(monkeypatch):

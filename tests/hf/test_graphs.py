@@ -13,7 +13,7 @@ from treespec import TreeShape
 from treespec.decode import _cuda_graph, _step
 from treespec.decode._loop import Loop
 from treespec.decode._offers import Offers
-from treespec.hf import _decoding, _target, generate
+from treespec.hf import _method, _tree_target, generate
 from treespec.modeling._attention import OwnAttention
 
 pytestmark = pytest.mark.filterwarnings("error:treespec decodes without CUDA graphs")
@@ -65,7 +65,7 @@ def test_a_step_is_captured_once_and_replayed_for_a_whole_text(graphs, family, i
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt2"])
 def test_with_the_models_own_attention(graphs, family, monkeypatch):
-    monkeypatch.setattr(_decoding, "target_attention", lambda _: OwnAttention)
+    monkeypatch.setattr(_method, "tree_attention_for", lambda _: OwnAttention)
     compare(graphs.model(family), BATCH, dict, 40, hedging, nodes=8, cuda_graph=True)
     assert graphs.replays > 10
 
@@ -84,7 +84,7 @@ def test_widths_that_the_loop_picks(graphs):
 
 
 def test_graphs_are_captured_again_when_the_cache_grows(graphs, monkeypatch):
-    monkeypatch.setattr(_target, "SPARE_SLOTS_CAPTURED", 24)
+    monkeypatch.setattr(_tree_target, "SPARE_SLOTS_CAPTURED", 24)
     compare(graphs.model("gemma3_text"), BATCH, dict, 90, hedging, nodes=8, cuda_graph=True)
     assert 3 < graphs.captures < graphs.replays / 3
 
@@ -171,7 +171,7 @@ def test_graphs_on_a_cpu_warn():
     ids=["rebound state", "rebound tree", "moved cache", "a number read", "a list read"],
 )
 def test_a_planted_fault_is_caught(replayed, monkeypatch, function, right, wrong, symptom):
-    monkeypatch.setattr(_target, "SPARE_SLOTS_CAPTURED", 24)
+    monkeypatch.setattr(_tree_target, "SPARE_SLOTS_CAPTURED", 24)
     arguments = replayed.model("llama"), BATCH, dict, 60, hedging
     passes = compare(*arguments, nodes=8, cuda_graph=True)[0].passes
     plant(monkeypatch, function, right, wrong)

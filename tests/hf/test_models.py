@@ -9,7 +9,7 @@ from torch._dynamo.testing import CompileCounter
 from tests.hf import tiny
 from tests.hf.comparing import hedging
 from tests.hf.tiny import BATCH, PROMPT
-from treespec.hf import _decoding, generate, prepack
+from treespec.hf import _method, generate, prepack
 from treespec.modeling._attention import OwnAttention
 
 
@@ -26,7 +26,7 @@ def test_compiled_models():
 )
 def test_a_forward_compiled_as_one_graph(family, setup, monkeypatch):
     if setup == "own attention":
-        monkeypatch.setattr(_decoding, "target_attention", lambda _: OwnAttention)
+        monkeypatch.setattr(_method, "tree_attention_for", lambda _: OwnAttention)
     torch.compiler.reset()
     model, stock, counter = tiny.build(family), tiny.model(family), CompileCounter()
     if setup == "prepacked":

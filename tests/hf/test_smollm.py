@@ -8,6 +8,7 @@ import treespec as ts
 from bench.models import SMALL_MODEL, encode, load, prompts
 from tests import plain
 from treespec.hf import Stats, generate
+from treespec.modeling._transformers import CACHE
 
 pytestmark = pytest.mark.large
 
@@ -24,16 +25,16 @@ def test_a_step_equals_its_paths_run_alone(smollm):
     texts = [" is a red one", " is reddish when seen", " is a dark one"]
     beams = torch.tensor([tokenizer.encode(text)[:4] for text in texts])
     tree, cache = ts.pack_beams(beams, root, width="fit").tree, DynamicCache()
-    model(torch.tensor([prompt]), cache=cache)
+    model(torch.tensor([prompt]), **{CACHE: cache})
     logits = model(
         tree.tokens[None],
         attention_mask=ts.attention_mask(tree, len(prompt), dtype=model.dtype)[None, None],
         position_ids=ts.position_ids(tree, len(prompt))[None],
-        cache=cache,
+        **{CACHE: cache},
     ).logits[0]
     for row in range(tree.width):
         path, fresh = plain.path_to(tree.parents.tolist(), row), DynamicCache()
-        alone = model(torch.tensor([prompt + tree.tokens[path].tolist()]), cache=fresh)
+        alone = model(torch.tensor([prompt + tree.tokens[path].tolist()]), **{CACHE: fresh})
         torch.testing.assert_close(logits[row], alone.logits[0, -1], atol=1e-3, rtol=0)
 
     rows = path + [-1] * (tree.width - len(path))

@@ -26,10 +26,10 @@ def feed_chains(target: Target, state: State, lengths: list[int], chains: list[l
     moved = target.reserve(lengths, fed, width)
     tree = Tree(tokens, chain_parents(state.remaining, width))
     output = target.verify(tree, state, sum(sizes) if target.packs else tokens.numel())
-    rows = torch.arange(width, device=tokens.device).expand_as(tokens)
-    whole = Accepted(
-        rows.masked_fill(rows >= state.remaining[:, None], -1), tokens, state.remaining
-    )
+    whole = Accepted.empty(width, batch=len(sizes), like=tokens)
+    rows = torch.arange(width, device=tokens.device)
+    whole.rows.copy_(rows.where(rows < state.remaining[:, None], -1))
+    whole.counts.copy_(state.remaining)
     target.commit(whole, output, state)
     state.past.add_(state.remaining)
     state.position.add_(state.remaining)

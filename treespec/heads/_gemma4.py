@@ -48,7 +48,7 @@ class Gemma4Assistant(Head):
     def expander(self, last: Tensor, state: State, context: Context) -> Expand:
         if context.target is None:
             raise ValueError(
-                "a Gemma 4 assistant must be passed to generate as it is, with a target that takes trees"
+                "a Gemma 4 assistant must be passed as it is, with a target that takes trees"
             )
         shared, masks, assistant, hidden = {}, {}, self.assistant, last
         for kind, layer in self.sources.items():

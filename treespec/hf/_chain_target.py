@@ -4,6 +4,7 @@ With one row a pass, this is plain decoding, call for call.
 """
 
 import copy
+from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor
@@ -15,7 +16,8 @@ from treespec.decode._rows import Rows
 from treespec.decode._sizing import WIDEST
 from treespec.hf._plain import PlainSteps
 from treespec.modeling import _transformers
-from treespec.modeling._cache import cache_layers, is_recurrent
+from treespec.modeling._cache import cache_layers, is_plain, is_recurrent
+from treespec.modeling._indexer import TopKByRow, group_sizes
 from treespec.modeling._models import UNBOUNDED, position_limit, text_config
 
 LONGEST_RECURRENT = 16  # transformers keeps a state for each row.
@@ -34,6 +36,8 @@ class ChainTarget:
         self.vocabulary: int = getattr(text_config(steps.model), "vocab_size", None) or 2**31
         self.limit = position_limit(steps.model)
         self.longest = LONGEST_RECURRENT if any(map(is_recurrent, self.layers)) else UNBOUNDED
+        is_sparse = not all(map(is_plain, self.layers))
+        self.group_sizes = group_sizes(text_config(steps.model)) if is_sparse else []
         self._fed: Tensor | None = None  # the last pass's tokens
         self._grown: list[Any] = []  # the layers that hold them
         self._saved: list[dict[str, Any]] = []  # each layer before that pass
@@ -65,7 +69,9 @@ class ChainTarget:
         if _transformers.is_callers(self.steps.cache):
             self._saved = [_checkpoint(layer) for layer in self.layers]
         before, self._fed = list(map(_length, self.layers)), tree.tokens.clone()
-        logits, states = self.steps.run(self._fed)
+        slots = self.length + tree.width
+        with TopKByRow(tree.width, slots, self.group_sizes) if self.group_sizes else nullcontext():
+            logits, states = self.steps.run(self._fed)
         # Keys for cross-attention may be in the same cache, and do not grow.
         self._grown = [
             layer

@@ -166,9 +166,8 @@ def tree_decoding(
     if not generation_config.return_dict_in_generate:
         return sequences
     kind = GenerateEncoderDecoderOutput if steps.prefix else GenerateDecoderOnlyOutput
-    is_lent = steps.uncached and not _transformers.is_callers(steps.cache)
     fields: Any = {"scores": texts.groups[0].scores, "logits": texts.groups[0].logits}
-    fields |= {"sequences": sequences, _transformers.CACHE: None if is_lent else steps.cache}
+    fields |= {"sequences": sequences, _transformers.CACHE: steps.returned_cache()}
     return kind(**fields)
 
 

@@ -8,22 +8,9 @@ from transformers import DynamicCache, StaticCache, StaticLayer
 from treespec.hf._plain import PlainSteps
 from treespec.hf._wrappers import activation_settings, has_own_inputs
 from treespec.modeling import _transformers
-from treespec.modeling._cache import cache_layers, is_recurrent, layer_windows
+from treespec.modeling._cache import cache_layers, is_plain, is_recurrent, layer_windows
 from treespec.modeling._models import UNBOUNDED, masks_windows, position_limit, text_config
 
-# By name, as the older versions of transformers lack some.
-TREE_LAYERS = {
-    "DummyLayer",
-    "DynamicLayer",
-    "DynamicSlidingWindowLayer",
-    "LinearAttentionAndFullAttentionLayer",
-    "LinearAttentionAndSlidingWindowAttentionLayer",
-    "LinearAttentionAndStaticFullAttentionLayer",
-    "LinearAttentionAndStaticSlidingWindowAttentionLayer",
-    "LinearAttentionLayer",
-    "StaticLayer",
-    "StaticSlidingWindowLayer",
-}
 FURTHEST_ASKED = 2**20  # tokens ahead
 
 
@@ -33,14 +20,7 @@ class Obstacle(Exception):
 
 def check_drafts(call: PlainSteps) -> None:
     """Before the prefill: that a row's logits can depend on its own path alone."""
-    model, config = call.model, text_config(call.model)
-    bidirectional = getattr(config, "use_bidirectional_attention", None) not in (
-        None,
-        False,
-        "vision",
-    )
-    if bidirectional or not getattr(config, "is_causal", True):
-        raise Obstacle("its attention is not causal")
+    model = call.model
     if any(".quantized.dynamic" in type(each).__module__ for each in model.modules()):
         raise Obstacle("dynamic quantisation scales all rows of a pass together")
     if call.uncached and (call.cache is not None or activation_settings(model)):
@@ -56,8 +36,8 @@ def check_trees(model: Any, cache: Any, has_positions: bool) -> None:
         raise Obstacle("it is an encoder-decoder model")
     if type(cache) not in (DynamicCache, StaticCache):
         raise Obstacle(f"its cache is of type {type(cache).__name__}")
-    if others := {type(each).__name__ for each in layers} - TREE_LAYERS:
-        raise Obstacle(f"its cache holds more than keys and values, in a {min(others)}")
+    if others := [type(each).__name__ for each in layers if not is_plain(each)]:
+        raise Obstacle(f"its attention is sparse or of another kind, with a {others[0]}")
     if any(is_recurrent(each) and each.record_past for each in layers):
         raise Obstacle("its recurrent layers record their past")
     if not has_positions and not (layers and all(cache.is_linear)):
@@ -88,6 +68,8 @@ def check_chains(model: Any, cache: Any) -> None:
     if type(getattr(cache, "self_attention_cache", cache)) is not DynamicCache:
         raise Obstacle(f"rejected rows cannot be taken out of its {type(cache).__name__}")
     for layer in layers:
+        if type(layer).__module__ != DynamicCache.__module__:
+            raise Obstacle(f"its cache has layers of a kind of their own, {type(layer).__name__}")
         if isinstance(layer, StaticLayer) or not getattr(layer, "is_croppable", True):
             raise Obstacle(f"this transformers cannot take rows out of a {type(layer).__name__}")
         if getattr(layer, "record_past", False):

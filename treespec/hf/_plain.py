@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache, DynamicLayer, EncoderDecoderCache
+from transformers import Cache, DynamicCache, DynamicLayer, EncoderDecoderCache
 
 from treespec.decode._devices import wait_for
 from treespec.decode._protocols import Output
@@ -59,12 +59,18 @@ class PlainSteps:
         """Drafts need a cache, even where the caller asked for none."""
         cache = new_cache(self.model)
         if self.prefix:
-            cache = EncoderDecoderCache(cache, new_cache(self.model))
+            cache = EncoderDecoderCache(cache, DynamicCache())
         self.inputs |= {self.keyword: cache, "use_cache": True}
 
     def drop_cache(self) -> None:
         self.inputs |= {self.keyword: None, "use_cache": False}
         self._outputs = _without(self._outputs, self.keyword)
+
+    def returned_cache(self) -> Any:
+        if self.uncached and not _transformers.is_callers(self.cache):
+            return None
+        inputs = _transformers.one_token_on(self.model, self._outputs, self.inputs)
+        return _transformers.any_cache(inputs)
 
     def prefill(self) -> Output:
         inputs, passes = self.inputs | _transformers.hidden_state_options(self.layers), []

@@ -30,6 +30,7 @@ from treespec.modeling._models import device_of, position_limit, text_config
 
 KNOWN = {"gemma2", "gemma3_text", "gpt2", "llama", "mistral", "qwen2", "qwen3"}
 PROMPT, PADDING, LONGEST_WINDOW, FAR_SLOT = 5, 2, 1024, 2**20
+NEGLIGIBLE = 1e-4  # of the logits' spread
 # Far more rows than depth, so that the last path's slots and positions differ widely.
 PARENTS = [0] * 12 + [11, 12]
 PATH = [0, 11, 12, 13]
@@ -53,6 +54,7 @@ def probe(call: PlainSteps, attention: type[Attention] | None) -> None:
         has_foreign_hooks(model) and len(call.text),
         has_own_inputs(model),
         call.uncached,
+        call.mask is None,
         _is_bare(call.cache),
     )
     faults = record_of(model).faults
@@ -63,8 +65,11 @@ def probe(call: PlainSteps, attention: type[Attention] | None) -> None:
 
 
 def _is_known(model: Any) -> bool:
-    is_own = type(model).__module__.startswith("transformers.")
-    return is_own and model.config.model_type in KNOWN and not has_own_inputs(model)
+    config, is_own = model.config, type(model).__module__.startswith("transformers.")
+    is_causal = getattr(config, "is_causal", True) and not getattr(
+        config, "use_bidirectional_attention", False
+    )
+    return is_own and is_causal and config.model_type in KNOWN and not has_own_inputs(model)
 
 
 def _has_stock_layers(model: Any) -> bool:
@@ -114,18 +119,30 @@ def _compare(call: PlainSteps, attention: type[Attention] | None) -> tuple[float
         plain.extend(rows[:, [row]])
     path = torch.cat(steps, 1)
     expected = torch.cat([path, path[range(batch), depths][:, None]], 1)
-    error, eps = _distance(found, expected), torch.finfo(_compute_dtype(model)).eps
-    if error < 1e-4:
-        return error, 1e-4
+    error, eps = _distance(found, expected), _precision(model)
+    if error < NEGLIGIBLE:
+        return error, NEGLIGIBLE
     whole = _rehearsal(call, torch.cat([prompt, rows[:, PATH[:-1]]], 1), cached=True)
     rounding = _distance(whole.prefill().logits, path[:, -2:-1])
-    # One long pass differs by more than rounding if the model is not causal, hence the bound.
-    return error, max(1e-4, 4 * min(max(rounding, eps), max(1e-3, 16 * eps)))
+    # Past this bound the model is not causal, or makes so much of rounding that no text would hold.
+    return error, 4 * min(max(rounding, eps), max(NEGLIGIBLE, 16 * eps))
 
 
-def _compute_dtype(model: Any) -> torch.dtype:
-    kind = device_of(model).type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else model.dtype  # type: ignore[no-any-return]
+def _precision(model: Any) -> float:
+    """Matrix products may round more coarsely than the model's dtype says."""
+    kind, dtypes = device_of(model).type, [model.dtype]
+    if torch.is_autocast_enabled(kind):
+        dtypes.append(torch.get_autocast_dtype(kind))
+    if getattr(model, "is_quantized", False) or (kind == "cuda" and _uses_tf32()):
+        dtypes.append(torch.bfloat16)
+    return float(max(torch.finfo(each).eps for each in dtypes))
+
+
+def _uses_tf32() -> bool:
+    matmul = torch.backends.cuda.matmul  # torch 2.9 replaced the switch, and refuses a mix of both.
+    return (
+        matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
+    )
 
 
 def _distance(found: Tensor, expected: Tensor) -> float:
@@ -140,16 +157,18 @@ def _new_cache(call: PlainSteps) -> Any:
 
 
 def _rehearsal(call: PlainSteps, prompt: Tensor, *, cached: bool) -> PlainSteps:
-    """A call like this one, on another prompt. Its last request is padded."""
+    """A call like this one, on another prompt. If the call has padding, so has its last request."""
     model, config, cache = call.model, copy.copy(call.config), _new_cache(call)
     config.prefill_chunk_size = None
     inputs = {"use_cache": not call.uncached, **_transformers.last_logits_only(model)}
     if call.prefix:
-        cache = EncoderDecoderCache(cache, _new_cache(call))
+        cache = EncoderDecoderCache(cache, DynamicCache())
         inputs |= {name: call.inputs.get(name) for name in ("encoder_outputs", "attention_mask")}
     else:
-        mask = inputs["attention_mask"] = torch.ones_like(prompt)
-        mask[1:][-1:, : min(PADDING, prompt.shape[1] - 1)] = 0
+        mask = torch.ones_like(prompt)
+        if call.mask is not None:
+            mask[-1, : min(PADDING, prompt.shape[1] - 1)] = 0
+            inputs["attention_mask"] = mask
         if takes_positions(model):
             inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)
     steps = PlainSteps(model, prompt, config, inputs)

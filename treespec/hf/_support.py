@@ -4,10 +4,9 @@ from typing import Any, NoReturn
 
 from transformers import DynamicCache, EncoderDecoderCache, StaticCache, StaticLayer
 
-from treespec.hf._obstacles import TREE_LAYERS
 from treespec.hf._plain import PlainSteps
 from treespec.modeling import _transformers
-from treespec.modeling._cache import cache_layers, layer_windows
+from treespec.modeling._cache import cache_layers, is_plain, layer_windows
 from treespec.modeling._models import text_config
 
 PLAIN_CACHES_ONLY = "it takes rejected rows out of a plain DynamicCache or StaticCache, so use one"
@@ -67,7 +66,7 @@ def _check_cache(model: Any, cache: Any, slots: int) -> None:
         refuse("an offloaded cache", PLAIN_CACHES_ONLY)
     if type(cache) not in (DynamicCache, StaticCache):
         refuse(type(cache).__name__, PLAIN_CACHES_ONLY)
-    others = {type(each).__name__ for each in cache.layers} - TREE_LAYERS
+    others = {type(each).__name__ for each in cache.layers if not is_plain(each)}
     if others and type(cache) is DynamicCache:
         others -= {type(each).__name__ for each in DynamicCache(config=model.config).layers}
         if others:

@@ -104,11 +104,11 @@ class TreeTarget:
             if self.cache.recurrent
             else nullcontext()
         )
-        with self.attention.during(tree, layout, state.past) as mask, self.mode():
-            with recurrence as commit_states:
-                outputs = self.model(
-                    **inputs, **self.options, attention_mask=mask, use_cache=True, return_dict=True
-                )
+        attention = self.attention.during(tree, layout, state.past)
+        with attention as mask, self.mode(), recurrence as commit_states:
+            outputs = self.model(
+                **inputs, **self.options, attention_mask=mask, use_cache=True, return_dict=True
+            )
         hidden_states = tuple(outputs.hidden_states[at].flatten(0, 1) for at in self.layers)
         return Output(outputs.logits.flatten(0, 1), hidden_states, layout, commit_states)
 

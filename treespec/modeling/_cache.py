@@ -12,10 +12,29 @@ from treespec.decode._cache import Buffers, LayerGroup
 from treespec.modeling._models import masks_windows, text_config
 from treespec.modeling.recurrent._states import RecurrentStates
 
+# By name, as the older versions of transformers lack some.
+PLAIN_LAYERS = {
+    "DummyLayer",
+    "DynamicLayer",
+    "DynamicSlidingWindowLayer",
+    "LinearAttentionAndFullAttentionLayer",
+    "LinearAttentionAndSlidingWindowAttentionLayer",
+    "LinearAttentionAndStaticFullAttentionLayer",
+    "LinearAttentionAndStaticSlidingWindowAttentionLayer",
+    "LinearAttentionLayer",
+    "StaticLayer",
+    "StaticSlidingWindowLayer",
+}
+
 
 def cache_layers(cache: Any) -> list[Any]:
     """The layers that grow with the text."""
     return list(getattr(getattr(cache, "self_attention_cache", cache), "layers", ()))
+
+
+def is_plain(layer: Any) -> bool:
+    """Whether it holds no more than keys, values and recurrent states."""
+    return type(layer).__name__ in PLAIN_LAYERS
 
 
 def is_recurrent(layer: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 from transformers import GenerationMixin
-from transformers.generation.utils import GenerateDecoderOnlyOutput
+from transformers.generation.utils import ALL_CACHE_NAMES, GenerateDecoderOnlyOutput
 from transformers.utils import output_capturing
 
 _OUTPUT_FIELDS = {each.name for each in fields(GenerateDecoderOnlyOutput)}
@@ -17,6 +17,11 @@ CACHE = "cache" if "cache" in _OUTPUT_FIELDS else "past_key_values"  # renamed i
 def cache_keyword(model: Any) -> str:
     older = CACHE != "cache" and "cache_params" in inspect.signature(model.forward).parameters
     return "cache_params" if older else CACHE
+
+
+def any_cache(inputs: dict[str, Any]) -> Any:
+    """A few models have a name of their own for it."""
+    return next((inputs[name] for name in ALL_CACHE_NAMES if name in inputs), None)
 
 
 def hidden_state_options(layers: Sequence[int]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
     u_i = beta_i (v_i - exp(G_i) S'k_i - sum_{j above i} exp(G_i - G_j) (k_i . k_j) u_j)
 
-Parents come before their children, so that is one triangular solve, as in TreeWY (arXiv 2608.20961).
+Parents come before their children, so that is one triangular solve (TreeWY, arXiv 2608.20961).
 """
 
 from typing import Any

@@ -22,10 +22,11 @@ class LinearAttention:
         """`state` is ``[B, H, K, V]``, and `log_decays` ``[B, N, H]``."""
         self.requests, self.state, self.keys = paths.requests, state, keys
         self.heads = state.shape[1]
-        total = (paths.ancestors[:, None] * log_decays.mT[:, :, None]).sum(-1)
-        between = total[..., None] - total[..., None, :]
-        self.since_state = _exp(total)[..., None]
-        self.since_row = _exp(between.masked_fill_(~paths.ancestors[:, None], -torch.inf))
+        on_path, apart = paths.ancestors[:, None] * log_decays.mT[:, :, None], ~paths.ancestors
+        # G_i - G_j as a sum of its own, since the difference would lose its small terms.
+        between = on_path.flatten(1, 2) @ apart.mT.float()
+        self.since_state = _exp(on_path.sum(-1, keepdim=True))
+        self.since_row = _exp(between.view_as(on_path).masked_fill_(apart[:, None], -torch.inf))
 
     def from_state(self, *queries: Tensor) -> tuple[Tensor, ...]:
         """What each finds in the committed state."""

@@ -4,7 +4,7 @@ A layer is told that it has no state, so it takes its path for a prompt, which c
 global names. Those are swapped while any pass needs it, and outside our passes do as they did.
 """
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -58,7 +58,7 @@ class _Thread(local):
 
 
 _thread, _lock = _Thread(), Lock()
-_users: Counter[tuple[Any, str]] = Counter()
+_users: defaultdict[tuple[Any, str], set[RecurrentPass]] = defaultdict(set)
 
 
 def name_state(layer: int, index: int) -> None:
@@ -76,23 +76,27 @@ def recurrent_pass(
 ) -> Iterator[Commit]:
     """Raises if a layer went another way, as where a hub kernel has taken its place."""
     current, outer = RecurrentPass(states, tree, rows), _thread.current
-    swapped = []
+
+    def restore() -> None:
+        _thread.current = outer
+        with _lock:
+            for place in names:
+                _users[place].discard(current)
+                if not _users[place] and isinstance(ours := getattr(*place), _Swapped):
+                    setattr(*place, ours.own)
+
     try:
         _thread.current = current
         with _lock:
             for place in names:
-                swapped.append(place)
-                _users[place] += 1
+                _users[place].add(current)
                 if not isinstance(own := getattr(*place), _Swapped):
                     setattr(*place, _swapped(place[1], own))
         yield current.commit
-    finally:
-        _thread.current = outer
-        with _lock:
-            for place in swapped:
-                _users[place] -= 1
-                if _users[place] <= 0 and isinstance(ours := getattr(*place), _Swapped):
-                    setattr(*place, ours.own)
+        restore()
+    except BaseException:  # Not `finally`, since Ctrl-C may come while they are restored.
+        restore()
+        raise
     if missed := sorted({layer for _, layer, _ in states.keys() - current.commits.keys()}):
         raise RuntimeError(f"treespec cannot take a tree through the recurrent layers {missed}")
 

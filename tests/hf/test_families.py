@@ -1,0 +1,153 @@
+"""The families that people deploy give plain decoding's tokens, logits and cache."""
+
+import pytest
+import torch
+import transformers as hf
+
+from tests.hf import families
+from tests.hf.families import BY_CHAINS, BY_TREES, Decoys, check, check_calls, prompt
+from tests.hf.planting import plant
+from treespec.decode._cache import LayerGroup
+from treespec.hf import Stats, _method, _probe, generate
+from treespec.hf._plain import PlainSteps
+from treespec.hf._tree_target import TreeTarget
+from treespec.modeling._attention import OwnAttention, TreeAttention
+from treespec.modeling._indexer import TopKByRow
+from treespec.modeling._transformers import CACHE
+
+SCALED = {"attention_chunk_size": None, "no_rope_layers": [0] * 4, "floor_scale": 32}
+SCALED |= {"layer_types": ["full_attention"] * 4}
+pytestmark = pytest.mark.filterwarnings("error:treespec decodes")
+
+
+def known(kinds):
+    """The oldest transformers that works lacks some."""
+    return [kind for kind in kinds if kind in hf.CONFIG_MAPPING]
+
+
+@pytest.mark.parametrize("kind", BY_TREES)
+def test_by_trees(kind):
+    check_calls(families.model(kind), "tree")
+
+
+@pytest.mark.parametrize("kind", known([*BY_CHAINS, "bloom", "gpt_neo"]))
+def test_by_chains(kind):
+    check_calls(families.model(kind), "chain")
+
+
+def test_chains_would_not_pass_for_trees():
+    model, inputs, stats = families.model("bloom"), prompt(1, 7), Stats()
+    drafter = Decoys(model.generate(**inputs, max_new_tokens=8)[:, 7:])
+    generate(model, **inputs, max_new_tokens=8, drafter=drafter, nodes=20, stats=stats)
+    assert (stats.method, stats.reason[:24]) == ("chain", "it takes no position_ids")
+    assert stats.drafted < 0.4 * stats.tokens
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause"),
+    [
+        ("xlm", "reads its whole text"),
+        ("rwkv", "a kind of its own"),
+        ("recurrent_gemma", "chain"),
+        ("roformer", "differ from plain decoding's"),
+    ],
+)
+def test_one_row_a_pass_with_a_warning(kind, cause):
+    with pytest.warns(RuntimeWarning, match=f"without drafts, as .*{cause}"):
+        check(families.model(kind), prompt(2, 9), "plain", 12, output_logits=True)
+
+
+@pytest.mark.parametrize("kind", ["gemma4_text", "llama4_text", "qwen3_vl", "falcon_h1", "lfm2"])
+def test_with_the_models_own_attention(kind):
+    """Llama 4 can be told its rows' slots only in a single sequence."""
+    model = families.build(kind, "eager")
+    check(model, prompt(3, 15), "chain" if kind == "llama4_text" else "tree")
+
+
+def test_chunks_in_a_dense_mask():
+    model = families.build("llama4_text", "eager", attn_temperature_tuning=False)
+    check(model, prompt(3, 15), eos_token_id=[*range(10, 16)])
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_llama_4_scales_each_row_by_its_own_slot(batch):
+    check(
+        families.build("llama4_text", **SCALED), prompt(batch, 20), "tree", 50, output_logits=True
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "method", "settings", "function", "right", "wrong"),
+    [
+        ("llama4_text", "tree", {}, LayerGroup.left_in_chunk, "self.window -", "99 -"),
+        ("llama4_text", "tree", {}, LayerGroup._chunk_starts, " - self._origins", ""),
+        ("llama4_text", "tree", SCALED, TreeTarget._length_to_tell, "own - t", "own[0] + 0 * t"),
+        ("deepseek_v32", "chain", {}, TopKByRow._redo, "if later and", "if False and"),
+    ],
+    ids=["a tree across chunks", "chunks from the padding", "scaling by row", "ties by the pass"],
+)
+def test_a_planted_bug_is_caught(monkeypatch, kind, method, settings, function, right, wrong):
+    model = families.build(kind, **settings)
+    generate(model, **prompt(2, 15), max_new_tokens=1)  # The probe sees the right code.
+    plant(monkeypatch, function, right, wrong)
+    with pytest.raises(AssertionError):
+        check(model, prompt(2, 15), method, 50, output_logits=True)
+
+
+@pytest.mark.parametrize("kind", ["t5", "bart"])
+def test_an_encoders_text_is_there_to_copy_from(kind):
+    prompts = []
+
+    class Noting(Decoys):
+        def start(self, prompt):
+            prompts.append(prompt)
+            return super().start(prompt)
+
+    inputs, options = prompt(2, 9), {"do_sample": True, "num_return_sequences": 2}
+    drafter = Noting(torch.zeros(4, 4, dtype=torch.long))
+    text = generate(families.model(kind), **inputs, **options, max_new_tokens=4, drafter=drafter)
+    sources = [row[row != 0].tolist() for row in inputs["input_ids"].repeat_interleave(2, 0)]
+    assert prompts == [a + b for a, b in zip(sources, text[:, :2].tolist(), strict=True)]
+
+
+def test_an_unknown_model_is_probed_once(monkeypatch):
+    model = families.build("olmo2")
+    check(model, prompt(1, 7))
+    monkeypatch.setattr(_probe, "_compare", None)
+    check(model, prompt(1, 9))
+
+
+def test_the_probe_sees_a_window_that_counts_rows():
+    model = families.build("gpt_neo", attention_types=[[["global", "local"], 2]], window_size=40)
+    model.config.attention_layers = ["unheard of"] * 4
+    assert "differ from plain decoding's" in check(model, prompt(1, 45), "chain").reason
+
+
+def test_the_probe_sees_a_model_that_counts_rows_late_in_a_text():
+    model = families.build("llama4_text", **SCALED | {"floor_scale": 8192})
+    for layer in model.model.layers:
+        layer.self_attn.attn_temperature_tuning = False
+        layer.self_attn.register_forward_hook(count_rows, with_kwargs=True)
+    check(model, prompt(1, 7), "chain")
+
+
+def count_rows(module, arguments, options, output):
+    cache = options[CACHE]
+    return output[0] * (1 + (cache.get_seq_length() > 8192)), output[1]
+
+
+@pytest.mark.parametrize("kind", ["phi3", "olmo2", "qwen3_5_text"])
+def test_rounding_is_not_taken_for_a_fault(kind):
+    with torch.autocast("cpu"):
+        generate(families.build(kind), **prompt(1, 7), max_new_tokens=3, stats=(mixed := Stats()))
+    model = families.build(kind).bfloat16()
+    generate(model, **prompt(1, 7), max_new_tokens=3, stats=(half := Stats()))
+    assert mixed.method == half.method == "tree"
+
+
+@pytest.mark.parametrize("attention", [OwnAttention, TreeAttention])
+@pytest.mark.parametrize("kind", sorted(_method.KNOWN))
+def test_every_known_model_would_pass_the_probe(kind, attention):
+    model, inputs = families.model(kind), prompt(2, 5)
+    call = PlainSteps(model, inputs.pop("input_ids"), model.generation_config, inputs)
+    assert _probe._fault(call, attention) == ""

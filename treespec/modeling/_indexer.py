@@ -1,0 +1,50 @@
+"""Chains through sparse attention, whose indexer picks each row's keys by their top-k scores.
+
+Scores tie often, since they come from a ReLU, and which of the tied keys `topk` returns depends on
+how many scores it is given. So each row must be given just as many as in a plain step.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+
+def group_sizes(config: Any) -> list[int]:
+    """The numbers of tokens that may share one score. Each family has its own name for that."""
+    given = [v for k, v in config.to_dict().items() if k.startswith(("index", "compress"))]
+    values = [each for v in given for each in (v.values() if isinstance(v, dict) else [v])]
+    return sorted({1, *(each for each in values if type(each) is int and each > 0)})
+
+
+class TopKByRow(TorchFunctionMode):
+    """For one pass in one thread, which has that many `rows`, and ends at `slots`."""
+
+    def __init__(self, rows: int, slots: int, group_sizes: list[int]) -> None:
+        super().__init__()
+        self.ends, self.group_sizes = range(slots - rows + 1, slots + 1), group_sizes
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if func in (torch.topk, Tensor.topk):
+            self._redo(result, *args, **kwargs or {})
+        return result
+
+    def _redo(
+        self, result: Any, input: Tensor, k: int, dim: int = -1, largest: bool = True, **rest: Any
+    ) -> None:
+        *outer, count = input.shape
+        is_by_row = len(outer) > 1 and outer[-1] == len(self.ends) and dim in (-1, len(outer))
+        size = next((size for size in self.group_sizes if -(-self.ends[-1] // size) == count), None)
+        if not (is_by_row and largest and size and input.is_floating_point()):
+            return
+        counts = {
+            row: own for row, end in enumerate(self.ends) if k < (own := -(-end // size)) < count
+        }
+        # A router's scores may have this shape by chance. Only an indexer hides the later columns.
+        later = [input[..., row, own:].amax() for row, own in counts.items()]
+        if later and torch.stack(later).amax() <= torch.finfo(input.dtype).min / 2:
+            for row, own in counts.items():
+                found = input[..., row, :own].topk(k, **rest)
+                result.values[..., row, :], result.indices[..., row, :] = found

@@ -7,7 +7,7 @@ PROMPT := Repeat this text word for word: A drafter guesses how the text goes on
 	target model checks all of the guesses in one forward pass, and keeps the longest run that it \
 	would have written itself. The output is the same as before, and it arrives sooner.
 
-.PHONY: demo test lint sanitize package test-gpu bench bench-model asv fuzz dev
+.PHONY: demo test test-oldest sweep lint sanitize package test-gpu bench bench-model asv fuzz dev
 
 demo: $(VENV)/.hf $(VENV)/.built
 	$(BIN)/treespec generate --compare "$(PROMPT)"
@@ -16,6 +16,18 @@ dev: $(VENV)/.dev $(VENV)/.built
 
 test: dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
+
+# The loop on the oldest transformers. It cannot read Qwen's MTP layer, or be an oracle for any.
+OLDEST_TESTS ?= tests/hf tests/heads -n 2 --dist loadfile
+test-oldest: dev $(VENV)/oldest
+	OMP_NUM_THREADS=1 PYTHONPATH=$(abspath $(VENV))/oldest $(BIN)/pytest -q $(OLDEST_TESTS) \
+		-k 'not (mtp and (test_logits or qwen))'
+
+$(VENV)/oldest: | $(BIN)/python
+	$(BIN)/pip install -q --no-deps --target $@ transformers==5.19.0
+
+sweep: dev
+	$(BIN)/python -m tests.hf.sweep
 
 lint: dev
 	$(BIN)/ruff check
@@ -55,6 +67,8 @@ bench: dev
 bench-model: dev
 	$(BIN)/python -m bench.end_to_end
 	$(BIN)/python -m bench.decoding
+	$(BIN)/python -m bench.hybrids
+	$(BIN)/python -m bench.media
 
 asv: dev
 	$(BIN)/asv machine --yes

@@ -207,11 +207,9 @@ def test_a_copied_cache_gives_the_drafts_of_one_long_call(first_turn, only_new):
         for turn in range(2):
             cache, text = copy.deepcopy(cache), torch.cat([text, text[:, :7]], 1)
             skipped = cache.get_seq_length() * (only_new and turn == 0)
-            inputs = {
-                "attention_mask": torch.ones_like(text),
-                "prefill_chunk_size": 3,
-                CACHE: cache,
-            }
+            inputs = {"attention_mask": torch.ones_like(text), CACHE: cache}
+            if CACHE == "cache":  # Before that name, a prefill in chunks ignored what was cached.
+                inputs["prefill_chunk_size"] = 3
             new = generate(target(), text[:, skipped:], max_new_tokens=5, **inputs, **options)
             assert rows[-1] == text.shape[1]
             assert torch.equal(new, target().generate(text, max_new_tokens=5)[:, skipped:])

@@ -65,12 +65,13 @@ def contents(cache):
     """Each layer's type, and all that it holds."""
     if isinstance(cache, hf.EncoderDecoderCache):
         return contents(cache.self_attention_cache) + contents(cache.cross_attention_cache)
-    names = """keys values conv_states recurrent_states cumulative_length cumulative_length_int
-        cumulative_length_linear record_past"""
-    return [
-        (type(layer), {name: getattr(layer, name, None) for name in names.split()})
-        for layer in getattr(cache, "layers", ())
-    ]
+    names = "keys values conv_states recurrent_states cumulative_length_linear record_past".split()
+    found = []
+    for layer in getattr(cache, "layers", ()):
+        held = {name: getattr(layer, name, None) for name in names}
+        held["length"] = None if held["keys"] is None else int(layer.get_seq_length())
+        found.append((type(layer), held))
+    return found
 
 
 def assert_same_cache(found, expected, atol=1e-3):

@@ -69,9 +69,9 @@ SETTINGS = {
 HYBRIDS = "qwen3_5_text qwen3_5_moe_text qwen3_next olmo_hybrid nemotron_h falcon_h1 lfm2"
 HYBRIDS = [*HYBRIDS.split(), "granitemoehybrid"]
 BY_CHAINS = ["t5", "bart", "qwen4_text", "deepseek_v32", "glm_moe_dsa"]
-BY_TREES = """llama qwen2 qwen3 qwen3_moe mistral mixtral phi3 olmo3 smollm3 granite gpt_oss glm4_moe
-    deepseek_v3 minimax_m2 gemma2 gemma3_text gemma4_text gemma3n_text llama4_text gemma3 gemma4
-    mistral3 llava qwen2_5_vl qwen3_vl"""
+BY_TREES = """llama qwen2 qwen3 qwen3_moe mistral mixtral phi3 olmo3 smollm3 granite gpt_oss
+    glm4_moe deepseek_v3 minimax_m2 gemma2 gemma3_text gemma4_text gemma3n_text llama4_text gemma3
+    gemma4 mistral3 llava qwen2_5_vl qwen3_vl"""
 BY_TREES = BY_TREES.split() + HYBRIDS
 
 

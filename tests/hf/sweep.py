@@ -1,6 +1,6 @@
 """Every causal model type that can be built small: ``python -m tests.hf.sweep [TYPE...]``.
 
-It fails if one differs from plain decoding or crashes. With no types, it rewrites the manual's table.
+It fails if one differs from plain decoding or crashes. A whole run rewrites the manual's table.
 """
 
 import multiprocessing

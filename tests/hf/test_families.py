@@ -15,7 +15,7 @@ from treespec.modeling._attention import OwnAttention, TreeAttention
 from treespec.modeling._indexer import TopKByRow
 from treespec.modeling._transformers import CACHE
 
-SCALED = {"attention_chunk_size": None, "no_rope_layers": [0] * 4, "floor_scale": 32}
+SCALED = {"no_rope_layers": [0] * 4, "floor_scale": 32}
 SCALED |= {"layer_types": ["full_attention"] * 4}
 pytestmark = pytest.mark.filterwarnings("error:treespec decodes")
 

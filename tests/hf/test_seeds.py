@@ -13,7 +13,8 @@ from treespec.hf import Stats, generate
 FILTERS = {"temperature": 0.8, "top_k": 12, "top_p": 0.9, "min_p": 0.02}
 OPTIONS = {
     "on the device": FILTERS,
-    "after a processor": {"repetition_penalty": 1.3, **FILTERS},
+    # Older versions of transformers penalise the padding's tokens too.
+    "after a processor": {"repetition_penalty": 1.3, "suppress_tokens": [0, 2], **FILTERS},
     "after a warper that the core lacks": {"typical_p": 0.8, **FILTERS},
     "in lockstep": {"output_scores": True, **FILTERS},
 }

@@ -136,7 +136,7 @@ class Loop:
         reach = self.target.reach(self.lengths)
         if reach is None and self.pause == NEVER:
             return None
-        return np.minimum(self.pause - np.array(self.lengths), reach or NEVER)
+        return np.asarray(np.minimum(self.pause - np.array(self.lengths), reach or NEVER))
 
     def _drafts_stay_on_device(self) -> bool:
         """With no size to choose, a graph can hold the drafting too."""

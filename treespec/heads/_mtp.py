@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
+from transformers import DynamicCache, __version__
 from transformers.modeling_layers import MtpLayer, MtpModel
 
 from treespec.heads._head import Autoregressive
@@ -29,7 +29,7 @@ class Mtp(Autoregressive):
         self.windows = [config.sliding_window if kind == "sliding_attention" else None]
         # A copy, as some rotary embeddings change with the furthest position that they have seen.
         self.rotary_emb = copy.deepcopy(mtp.rotary_emb)
-        self.rope_options = {"layer_type": kind} if mtp.has_per_layer_rope else {}
+        self.rope_options = {"layer_type": kind} if getattr(mtp, "has_per_layer_rope", False) else {}
         self._lent = mtp.embed_tokens, mtp.shared_head
         self.requires_grad_(False).eval()
 
@@ -74,4 +74,7 @@ def _load(model: Any) -> Any:
     try:
         return MtpModel.from_pretrained(stand_in, device_map={"": device_of(model)})
     except RuntimeError as error:
-        raise ValueError(f"the model's checkpoint lacks its MTP layers: {error!s:.400}") from error
+        raise ValueError(
+            f"the model's checkpoint lacks its MTP layers, or transformers {__version__} cannot "
+            f"read them: {error!s:.400}"
+        ) from error

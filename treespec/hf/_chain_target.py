@@ -107,4 +107,4 @@ def _length(layer: Any) -> int | None:
 def _checkpoint(layer: Any) -> dict[str, Any]:
     """A pass makes new keys and values, so those need no copy."""
     shared = (getattr(layer, name, None) for name in ("keys", "values"))
-    return copy.deepcopy(vars(layer), {id(each): each for each in shared})
+    return dict(copy.deepcopy(vars(layer), {id(each): each for each in shared}))

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from numbers import Integral
 from os import PathLike
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import StoppingCriteriaList, StopStringCriteria
-from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
+from transformers.generation.utils import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
 from treespec.core._checks import checked_integer
 from treespec.core._choices import MAX_PATHS
@@ -58,12 +58,20 @@ def generate(
         if generation_config is not None:
             options["generation_config"] = generation_config
         _resolve_stop_strings(model, options)
-        options |= {"custom_generate": tree_decoding, "drafter": drafter}
+        drafters = _Drafters(drafter, options.pop("assistant_model", None))
+        options |= {"custom_generate": tree_decoding, "drafter": drafters}
         if input_ids is None:
             return model.generate(**options)
         if isinstance(input_ids, torch.Tensor) and input_ids.is_floating_point():  # sound or images
             return model.generate(input_ids, **options)
         return model.generate(input_ids=input_ids, **options)
+
+
+class _Drafters(NamedTuple):
+    """Hides an assistant from transformers, whose older versions refuse one for a hybrid."""
+
+    drafter: Any
+    assistant: Any
 
 
 class _EndsOnce:
@@ -141,7 +149,10 @@ def tree_decoding(
             raise TypeError(f"stats must be a treespec.hf.Stats, got {type(stats).__name__}")
         if cuda_graph is not None and not isinstance(cuda_graph, bool):
             raise TypeError(f"cuda_graph must be True, False or None, got {cuda_graph!r}")
-        drafter = _choose_drafter(model, drafter, dropped.get("assistant_model"), shape)
+        given = drafter, dropped.get("assistant_model")
+        drafter = _choose_drafter(
+            model, *drafter if isinstance(drafter, _Drafters) else given, shape
+        )
         if nodes is None and shape is not None:
             nodes = as_topology(shape).width - 1
         options = Options(

@@ -140,9 +140,8 @@ def _precision(model: Any) -> float:
 
 def _uses_tf32() -> bool:
     matmul = torch.backends.cuda.matmul  # torch 2.9 replaced the switch, and refuses a mix of both.
-    return (
-        matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
-    )
+    precision = getattr(matmul, "fp32_precision", None)
+    return bool(matmul.allow_tf32 if precision is None else precision == "tf32")
 
 
 def _distance(found: Tensor, expected: Tensor) -> float:
@@ -160,7 +159,10 @@ def _rehearsal(call: PlainSteps, prompt: Tensor, *, cached: bool) -> PlainSteps:
     """A call like this one, on another prompt. If the call has padding, so has its last request."""
     model, config, cache = call.model, copy.copy(call.config), _new_cache(call)
     config.prefill_chunk_size = None
-    inputs = {"use_cache": not call.uncached, **_transformers.last_logits_only(model)}
+    inputs: dict[str, Any] = {
+        "use_cache": not call.uncached,
+        **_transformers.last_logits_only(model),
+    }
     if call.prefix:
         cache = EncoderDecoderCache(cache, DynamicCache())
         inputs |= {name: call.inputs.get(name) for name in ("encoder_outputs", "attention_mask")}

@@ -71,7 +71,7 @@ def form_groups(
 
 def max_length(criteria: Any) -> int:
     """A caller's own criterion replaces the one from the options."""
-    return min([2**60, *(c.max_length for c in criteria if type(c) is hf.MaxLengthCriteria)])  # type: ignore[no-any-return]
+    return min([2**60, *(c.max_length for c in criteria if type(c) is hf.MaxLengthCriteria)])
 
 
 def _split_off_filters(processors: Any) -> tuple[Any, Any, dict[str, Any]]:

@@ -230,9 +230,10 @@ def _attention_function(
     if options.get("position_bias") is not None:
         raise ValueError("tree attention takes no position bias")
     scale = options.get("scaling") or query.shape[-1] ** -0.5
-    sinks = options.get("s_aux") if is_eager else None  # transformers' sdpa ignores them.
+    # transformers' sdpa applies neither.
+    softcap, sinks = (options.get(name) if is_eager else None for name in ("softcap", "s_aux"))
     run = _opaque_attend if torch.compiler.is_compiling() else _attend
-    return run(module.layer_idx, query, key, value, scale, options.get("softcap"), sinks), None
+    return run(module.layer_idx, query, key, value, scale, softcap, sinks), None
 
 
 def _attend(

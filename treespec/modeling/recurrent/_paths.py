@@ -22,7 +22,7 @@ class Paths:
 
     def by_row(self, values: Tensor, like: Tensor) -> Tensor:
         """Back to the leading axes of `like`."""
-        return self.rows.pack(values).unflatten(0, like.shape[:2])
+        return self.rows.pack(values).contiguous().view(*like.shape[:2], *values.shape[2:])
 
     def windows(self, size: int) -> Tensor:
         """``[B, size + N, size]``: each entry's last `size` inputs, oldest first, as indices into

@@ -58,7 +58,9 @@ class Fixed:
 def decode(model, prompt, rows, children, streamer):
     options = {"drafter": Fixed(rows, children), "nodes": rows - 1, "streamer": streamer}
     # The limit is far off, since the last trees before it would be cut short.
-    stop = hf.StoppingCriteriaList([lambda ids, _: ids.new_tensor([ids.shape[1]]) > CONTEXT + STEPS])
+    stop = hf.StoppingCriteriaList(
+        [lambda ids, _: ids.new_tensor([ids.shape[1]]) > CONTEXT + STEPS]
+    )
     treespec.hf.generate(model, prompt, max_new_tokens=99, stopping_criteria=stop, **options)
 
 
@@ -112,7 +114,7 @@ def main():
         size = sum(each.nbytes for each in states if each is not None)
         growth = (peak_bytes(model, prompt, 64) - peak_bytes(model, prompt, ROWS)) / (64 - ROWS)
         print(
-            f"{kind}: a tree of {ROWS} rows takes {1e3 * tree:.1f} ms, which is {tree / chain:.2f}x "
+            f"{kind}: a tree of {ROWS} rows takes {1e3 * tree:.1f} ms: {tree / chain:.2f}x "
             f"a chain, {tree / own:.2f}x transformers' own chain and {tree / one:.2f}x one row; "
             f"a row adds {growth / 2**20:.2f} MiB at the peak, and the states are "
             f"{size / 2**20:.2f} MiB"

@@ -4,9 +4,9 @@ Both sides must give the same text. The speech is made by the program espeak-ng.
 """
 
 import argparse
-import io
 import subprocess
 import textwrap
+from tempfile import NamedTemporaryFile
 from time import perf_counter
 
 import numpy as np
@@ -31,7 +31,8 @@ def load(auto, name):
 
 
 def passages():
-    return [each["text"] for each in prompts("report") if each["kind"] == "summary"]
+    texts = [each["text"] for each in prompts("report") if each["kind"] == "summary"]
+    return [max(text.split("\n\n"), key=len) for text in texts]
 
 
 def vision():
@@ -52,9 +53,9 @@ def vision():
 
 
 def spoken(text):
-    command = ["espeak-ng", "--stdout", "--stdin"]
-    sound = subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout
-    rate, samples = wavfile.read(io.BytesIO(sound))
+    with NamedTemporaryFile(suffix=".wav") as file:
+        subprocess.run(["espeak-ng", "--stdin", "-w", file.name], input=text.encode(), check=True)
+        rate, samples = wavfile.read(file.name)
     return resample_poly(samples / 2**15, RATE, rate)[: 30 * RATE].astype(np.float32)
 
 
@@ -94,6 +95,7 @@ def measure(model, calls, new_tokens, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", nargs="+", choices=WORK, default=list(WORK))
+    hf.logging.set_verbosity_error()
     for work in parser.parse_args().work:
         model, calls = WORK[work]()
         measure(model, calls[:1], 24, 1)

@@ -24,10 +24,28 @@ LAYERS = [
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_a_layer_imports_only_those_below_it(layer):
-    files = [*Path(treespec.__path__[0], layer).glob("*.p[yx]*")]
+    files = [*Path(treespec.__path__[0], layer).rglob("*.p[yx]*")]
+    files = [file for file in files if file.suffix != ".pyc"]
     source = "".join(file.read_text() for file in files)
     imported = set(re.findall(r"(?:from|import) treespec\.(\w+)", source))
     for names in re.findall(r"from treespec import (.+)", source):
         imported |= set(re.findall(r"\w+", names)) & set(LAYERS)
     assert imported
     assert imported <= {*LAYERS[LAYERS.index(layer) :], "capi", "_include"}
+
+
+def test_the_private_names_of_transformers_are_in_one_file():
+    """Any other private name that is read must be one that treespec defines, or another library."""
+    root = Path(treespec.__path__[0])
+    sources = {file: file.read_text() for file in root.rglob("*.py")}
+    del sources[root / "modeling" / "_transformers.py"]
+    everything = "".join(sources.values()) + "".join(f.read_text() for f in root.rglob("*.pyi"))
+    ours = set(re.findall(r"(?:def|class) (_\w+)|self\.(_\w+)", everything))
+    others = {"_C", "_dynamo", "_forward_hooks", "_forward_pre_hooks", "_orig_mod", "_hf_hook"}
+    others |= {"_replace", "_treespec_memories"}
+    others |= {"_parameters", "_version", "_linear_pointwise", "_reorder_linear_weight"}
+    for file, source in sources.items():
+        if file.relative_to(root).parts[0] in ("hf", "heads", "modeling"):
+            code = re.sub(r"from \S+ import|torch\._C\.\w+", "", source)
+            used = set(re.findall(r"[.\"](_[a-z]\w+)", code))
+            assert not used - {name for pair in ours for name in pair} - others, file

@@ -65,7 +65,14 @@ def contents(cache):
     """Each layer's type, and all that it holds."""
     if isinstance(cache, hf.EncoderDecoderCache):
         return contents(cache.self_attention_cache) + contents(cache.cross_attention_cache)
-    names = "keys values conv_states recurrent_states cumulative_length_linear record_past".split()
+    names = [
+        "keys",
+        "values",
+        "conv_states",
+        "recurrent_states",
+        "cumulative_length_linear",
+        "record_past",
+    ]
     found = []
     for layer in getattr(cache, "layers", ()):
         held = {name: getattr(layer, name, None) for name in names}

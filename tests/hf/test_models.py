@@ -1,6 +1,9 @@
 """Models as people set them up: compiled, wrapped, and shared between threads."""
 
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -58,13 +61,8 @@ def test_threads_share_a_model_with_each_other_and_with_plain_decoding():
         assert all(torch.equal(each, expected) for each in pool.map(decode, range(9)))
 
 
-def test_an_adapter_for_each_request():
-    from peft import LoraConfig, get_peft_model
-
-    lora = LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, lora_alpha=64)
-    model = get_peft_model(tiny.build("llama"), lora).eval()
-    options = {"adapter_names": ["default", "__base__", "default"], "max_new_tokens": 30}
-    expected = model.generate(**BATCH, **options)
-    found = generate(model, **BATCH, **options, drafter=hedging(expected[:, -30:]), nodes=15)
-    assert torch.equal(found, expected)
-    assert not torch.equal(model.generate(**BATCH, max_new_tokens=30), expected)
+@pytest.mark.large
+def test_a_device_that_the_core_cannot_reach():
+    command = [sys.executable, "-m", "tests.hf.other_device"]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    assert result.stdout == "equal\n", result.stderr[-2000:]

@@ -27,5 +27,7 @@ def has_kernels(device: torch.device) -> bool:
 
 
 def wait_for(device: torch.device) -> None:
-    if device != HOST:
-        torch.accelerator.current_stream(device).synchronize()
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+    elif device != HOST:  # Not every device has streams, but each finishes before it copies.
+        torch.zeros(1, device=device).cpu()

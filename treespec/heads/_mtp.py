@@ -29,7 +29,9 @@ class Mtp(Autoregressive):
         self.windows = [config.sliding_window if kind == "sliding_attention" else None]
         # A copy, as some rotary embeddings change with the furthest position that they have seen.
         self.rotary_emb = copy.deepcopy(mtp.rotary_emb)
-        self.rope_options = {"layer_type": kind} if getattr(mtp, "has_per_layer_rope", False) else {}
+        self.rope_options = (
+            {"layer_type": kind} if getattr(mtp, "has_per_layer_rope", False) else {}
+        )
         self._lent = mtp.embed_tokens, mtp.shared_head
         self.requires_grad_(False).eval()
 

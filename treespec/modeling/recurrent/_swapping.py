@@ -6,7 +6,7 @@ global names. Those are swapped while any pass needs it, and outside our passes 
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from threading import Lock, local
 from typing import Any
@@ -42,7 +42,7 @@ class RecurrentPass:
         (kind, function), (layer, index) = STAND_INS[name], self.place
         key = kind, layer, index if kind == "conv_states" else 0
         state = self.states[key]
-        with torch.autocast(state.device.type, enabled=False):
+        with _in_float32(state.device.type):
             result, self.commits[key] = function(
                 self.paths[state.device], state, *arguments, **options
             )
@@ -51,6 +51,11 @@ class RecurrentPass:
     def commit(self, last: Tensor) -> None:
         for key, commit in self.commits.items():
             commit(last.to(self.states[key].device))
+
+
+def _in_float32(device_type: str) -> Any:
+    is_mixed = torch.is_autocast_enabled(device_type)
+    return torch.autocast(device_type, enabled=False) if is_mixed else nullcontext()
 
 
 class _Thread(local):

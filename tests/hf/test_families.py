@@ -39,7 +39,7 @@ def test_chains_would_not_pass_for_trees():
     model, inputs, stats = families.model("bloom"), prompt(1, 7), Stats()
     drafter = Decoys(model.generate(**inputs, max_new_tokens=8)[:, 7:])
     generate(model, **inputs, max_new_tokens=8, drafter=drafter, nodes=20, stats=stats)
-    assert (stats.method, stats.reason[:24]) == ("chain", "it takes no position_ids")
+    assert (stats.method, "no position_ids" in stats.reason) == ("chain", True)
     assert stats.drafted < 0.4 * stats.tokens
 
 

@@ -99,3 +99,10 @@ def test_an_input_that_every_step_takes():
     cache = hf.EncoderDecoderCache(hf.DynamicCache(), hf.DynamicCache())
     stats = check(model, inputs, "chain", output_logits=True, **{CACHE: cache})
     assert stats.reason
+
+
+def test_without_a_cache_new_tokens_join_an_image_that_ends_the_prompt():
+    model, inputs = with_images("gemma3")
+    inputs = {name: each[:, :10] if each.ndim == 2 else each for name, each in inputs.items()}
+    with pytest.warns(RuntimeWarning, match="use_cache=False may change"):
+        check(model, inputs, "plain", 12, use_cache=False, suppress_tokens=[IMAGE])

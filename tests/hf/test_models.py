@@ -27,6 +27,7 @@ def test_compiled_models():
     ("family", "setup"),
     [("gemma3_text", "stock"), ("llama", "prepacked"), ("llama", "own attention")],
 )
+@torch._dynamo.config.patch(cache_size_limit=8)
 def test_a_forward_compiled_as_one_graph(family, setup, monkeypatch):
     if setup == "own attention":
         monkeypatch.setattr(_method, "tree_attention_for", lambda _: OwnAttention)
@@ -44,7 +45,9 @@ def test_a_forward_compiled_as_one_graph(family, setup, monkeypatch):
         assert torch.equal(found, expected)
         counts.append(counter.frame_count)
     assert 0 < counts[3] == counts[6]
-    assert counts[-1] <= torch._dynamo.config.cache_size_limit or setup == "own attention"
+    assert counts[-1] <= 8 or setup == "own attention"
+    for length in range(2, 6):  # Plain decoding can still compile what it needs.
+        model.generate(PROMPT[:, :length], max_new_tokens=3, output_scores=True)
 
 
 def test_threads_share_a_model_with_each_other_and_with_plain_decoding():

@@ -64,7 +64,7 @@ def test_flash_attention():
 
 def test_a_draft_model_that_takes_no_trees():
     draft = tiny.build("bloom", "eager")
-    assert_refused(tiny.model("llama"), "draft model: it takes no position", assistant_model=draft)
+    assert_refused(tiny.model("llama"), "draft model: .* no position", assistant_model=draft)
 
 
 @pytest.mark.parametrize(

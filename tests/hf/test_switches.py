@@ -121,3 +121,16 @@ def test_dynamic_quantisation_takes_one_row(recwarn):
     model = torch.ao.quantization.quantize_dynamic(families.build("llama"), {torch.nn.Linear})
     assert "dynamic quantisation" in check(model, prompt(2, 9), "plain", output_logits=True).reason
     assert any("without drafts" in str(each.message) for each in recwarn)
+
+
+def test_without_a_cache_an_indexer_breaks_ties_in_another_way():
+    with pytest.warns(RuntimeWarning, match="use_cache=False may change"):
+        check(families.model("deepseek_v32"), prompt(1, 9), "plain", 20, use_cache=False)
+
+
+def test_the_probe_leaves_dynamic_rope_its_longest_text():
+    models = [families.build("olmo2", **SWITCHING["dynamic"][1]) for _ in range(2)]
+    for model in models:
+        model.generate(**prompt(1, 40), max_new_tokens=40)
+    options = {**prompt(1, 45), "max_new_tokens": 20}
+    assert torch.equal(generate(models[0], **options), models[1].generate(**options))

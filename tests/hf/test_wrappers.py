@@ -53,6 +53,19 @@ def test_an_activated_adapter_must_act_on_every_row(monkeypatch):
         check(adapted("activated lora"), invoking(1), output_logits=True)
 
 
+def test_a_processors_own_pass_keeps_the_adapters_offset():
+    guided = {"guidance_scale": 2.0, "negative_prompt_ids": torch.arange(10, 20)[None]}
+    check(adapted("activated lora"), invoking(1), output_scores=True, **guided)
+
+
+def test_statistics_survive_pefts_copy_of_the_keywords():
+    settings = peft.PromptTuningConfig(**VIRTUAL | {"task_type": "SEQ_2_SEQ_LM"})
+    model, stats = peft.get_peft_model(families.build("t5"), settings).eval(), Stats()
+    found = generate(model, **prompt(2, 9), max_new_tokens=9, stats=stats)
+    assert torch.equal(found, model.generate(**prompt(2, 9), max_new_tokens=9))
+    assert (stats.method, stats.tokens) == ("chain", 18)
+
+
 def test_virtual_tokens_in_a_model_that_takes_positions_from_its_mask():
     """Chains are out too, as PEFT passes on only a step's last token."""
     with pytest.warns(RuntimeWarning, match="without drafts"):

@@ -15,6 +15,7 @@ from treespec.decode._protocols import Output, State
 from treespec.decode._rows import Rows
 from treespec.decode._sizing import WIDEST
 from treespec.hf._plain import PlainSteps
+from treespec.hf._wrappers import activated_on_every_row, activation_settings
 from treespec.modeling import _transformers
 from treespec.modeling._cache import cache_layers, is_plain, is_recurrent
 from treespec.modeling._indexer import TopKByRow, group_sizes
@@ -38,6 +39,7 @@ class ChainTarget:
         self.longest = LONGEST_RECURRENT if any(map(is_recurrent, self.layers)) else UNBOUNDED
         is_sparse = not all(map(is_plain, self.layers))
         self.group_sizes = group_sizes(text_config(steps.model)) if is_sparse else []
+        self.activations = activation_settings(steps.model) if drafts else []
         self._fed: Tensor | None = None  # the last pass's tokens
         self._grown: list[Any] = []  # the layers that hold them
         self._saved: list[dict[str, Any]] = []  # each layer before that pass
@@ -70,7 +72,11 @@ class ChainTarget:
             self._saved = [_checkpoint(layer) for layer in self.layers]
         before, self._fed = list(map(_length, self.layers)), tree.tokens.clone()
         slots = self.length + tree.width
-        with TopKByRow(tree.width, slots, self.group_sizes) if self.group_sizes else nullcontext():
+        indexer = TopKByRow(tree.width, slots, self.group_sizes)
+        with (
+            indexer if self.group_sizes else nullcontext(),
+            activated_on_every_row(self.activations),
+        ):
             logits, states = self.steps.run(self._fed)
         # Keys for cross-attention may be in the same cache, and do not grow.
         self._grown = [

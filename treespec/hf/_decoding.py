@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,7 +28,7 @@ from treespec.hf._ranks import Ranks
 from treespec.hf._records import record_of
 from treespec.hf._row_inputs import read_row_inputs
 from treespec.hf._tree_target import TreeTarget
-from treespec.hf._wrappers import activated_on_every_row, has_foreign_hooks
+from treespec.hf._wrappers import has_foreign_hooks
 from treespec.modeling import _transformers
 from treespec.modeling._models import UNBOUNDED, device_of, is_on_one_device
 from treespec.planning._timing import CostCurve
@@ -121,16 +120,14 @@ class _Call:
     def _run(self, target: TreeTarget | ChainTarget, stretch: Stretch, first: list[Output]) -> None:
         """`first` has the prefill's output, if no token has been taken from it yet."""
         loop, is_level = self.loop, False
-        drafts = stretch.method.name != "plain"
         try:
             target.take()
-            with activated_on_every_row(self.model) if drafts else nullcontext():
-                if first:
-                    loop.start(self.prompts, first.pop(), self.goes_back and self.head is not None)
-                loop.run(stretch.tokens)
-                if self.goes_back or self.texts.unfinished():
-                    loop.catch_up()
-                    is_level = True
+            if first:
+                loop.start(self.prompts, first.pop(), self.goes_back and self.head is not None)
+            loop.run(stretch.tokens)
+            if self.goes_back or self.texts.unfinished():
+                loop.catch_up()
+                is_level = True
             target.give_back(loop.lengths, is_level=is_level)
         except BaseException:  # Not `finally`, since Ctrl-C may come while it is given back.
             target.give_back(loop.lengths, is_level=is_level)

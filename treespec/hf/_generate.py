@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from numbers import Integral
 from os import PathLike
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import torch
 from transformers import StoppingCriteriaList, StopStringCriteria
@@ -58,8 +59,8 @@ def generate(
         if generation_config is not None:
             options["generation_config"] = generation_config
         _resolve_stop_strings(model, options)
-        drafters = _Drafters(drafter, options.pop("assistant_model", None))
-        options |= {"custom_generate": tree_decoding, "drafter": drafters}
+        held = _Held(drafter, options.pop("assistant_model", None), options.pop("stats", None))
+        options |= {"custom_generate": tree_decoding, "drafter": held}
         if input_ids is None:
             return model.generate(**options)
         if isinstance(input_ids, torch.Tensor) and input_ids.is_floating_point():  # sound or images
@@ -67,14 +68,23 @@ def generate(
         return model.generate(input_ids=input_ids, **options)
 
 
-class _Drafters(NamedTuple):
-    """Hides an assistant from transformers, whose older versions refuse one for a hybrid."""
+class _Uncopied:
+    """PEFT copies a call's keywords for some models, and the caller would see nothing of a copy."""
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self
+
+
+@dataclass
+class _Held(_Uncopied):
+    """It also hides an assistant from transformers, which may refuse one for a hybrid."""
 
     drafter: Any
     assistant: Any
+    stats: Any
 
 
-class _EndsOnce:
+class _EndsOnce(_Uncopied):
     """A streamer must end wherever a call fails, or its reader would wait for ever.
 
     Whisper decodes a long sound in several texts, and each of them ends.
@@ -145,14 +155,14 @@ def tree_decoding(
             refuse(
                 "synced_gpus or FSDP", "ranks with other texts would make other numbers of passes"
             )
+        assistant = dropped.get("assistant_model")
+        if isinstance(drafter, _Held):
+            drafter, assistant, stats = drafter.drafter, drafter.assistant, drafter.stats
         if stats is not None and not isinstance(stats, Stats):
             raise TypeError(f"stats must be a treespec.hf.Stats, got {type(stats).__name__}")
         if cuda_graph is not None and not isinstance(cuda_graph, bool):
             raise TypeError(f"cuda_graph must be True, False or None, got {cuda_graph!r}")
-        given = drafter, dropped.get("assistant_model")
-        drafter = _choose_drafter(
-            model, *drafter if isinstance(drafter, _Drafters) else given, shape
-        )
+        drafter = _choose_drafter(model, drafter, assistant, shape)
         if nodes is None and shape is not None:
             nodes = as_topology(shape).width - 1
         options = Options(
@@ -170,7 +180,7 @@ def tree_decoding(
             groups = form_groups(input_ids, *rules, seeded=seed is not None, lockstep=lockstep)
             return Texts(groups, dropped.get("streamer"), _encoder_tokens(steps, inputs_tensor))
 
-        cleanup.enter_context(_more_compilations())
+        cleanup.enter_context(_more_compilations(model))
         texts = decode(steps, max_length(stopping_criteria), make_texts, options)
 
     sequences = texts.sequences(input_ids)
@@ -196,10 +206,16 @@ def _encoder_tokens(steps: PlainSteps, read: torch.Tensor | None) -> list[list[i
     return [tokens[real].tolist() for tokens, real in zip(read, known, strict=True)]
 
 
-def _more_compilations() -> Any:
-    """A compiled `forward` meets more kinds of pass here than the 8 that torch allows."""
+def _more_compilations(model: Any) -> Any:
+    """A compiled `forward` meets more kinds of pass here than the 8 that torch allows.
+
+    Those stay compiled and would use up the caller's 8, so for such a model the limit stays raised.
+    """
     config = torch._dynamo.config
-    return config.patch(cache_size_limit=max(32, config.cache_size_limit))
+    limit = max(64, config.cache_size_limit)
+    if hasattr(model.forward, "_torchdynamo_orig_callable"):
+        config.cache_size_limit = limit
+    return config.patch(cache_size_limit=limit)
 
 
 def _choose_drafter(

@@ -11,6 +11,7 @@ from treespec.modeling import _transformers
 from treespec.modeling._cache import cache_layers, is_plain, is_recurrent, layer_windows
 from treespec.modeling._models import UNBOUNDED, masks_windows, position_limit, text_config
 
+TOKEN_TYPES = "token_type_ids", "mm_token_type_ids", "moe_mm_token_type_ids"
 FURTHEST_ASKED = 2**20  # tokens ahead
 
 
@@ -23,10 +24,21 @@ def check_drafts(call: PlainSteps) -> None:
     model = call.model
     if any(".quantized.dynamic" in type(each).__module__ for each in model.modules()):
         raise Obstacle("dynamic quantisation scales all rows of a pass together")
-    if call.uncached and (call.cache is not None or activation_settings(model)):
-        raise Obstacle("use_cache=False changes its text here")
     if not _transformers.has_default_cache(model):
         raise Obstacle("its cache is of a kind of its own")
+    if call.uncached and _cache_changes_text(call):
+        raise Obstacle("use_cache=False may change its text")
+
+
+def _cache_changes_text(call: PlainSteps) -> bool:
+    """With no cache, an indexer breaks ties in another way, and new tokens may join an image."""
+    types = (call.inputs.get(name) for name in TOKEN_TYPES)
+    return (
+        call.cache is not None
+        or bool(activation_settings(call.model))
+        or not all(map(is_plain, DynamicCache(config=call.model.config).layers))
+        or any(each is not None and each[:, -1].any() for each in types)
+    )
 
 
 def check_trees(model: Any, cache: Any, has_positions: bool) -> None:
@@ -41,7 +53,7 @@ def check_trees(model: Any, cache: Any, has_positions: bool) -> None:
     if any(is_recurrent(each) and each.record_past for each in layers):
         raise Obstacle("its recurrent layers record their past")
     if not has_positions and not (layers and all(cache.is_linear)):
-        raise Obstacle("it takes no position_ids, so siblings cannot share a position")
+        raise Obstacle("its forward names no position_ids, so siblings cannot share a position")
     if getattr(config, "alibi", False):
         raise Obstacle("ALiBi counts rows, not positions")
     if "local" in getattr(config, "attention_layers", ()):

@@ -4,6 +4,8 @@ The probe is two small steps through the real target, beside the same tokens in 
 """
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -22,7 +24,7 @@ from treespec.hf._plain import PlainSteps
 from treespec.hf._records import record_of
 from treespec.hf._row_inputs import read_row_inputs, takes_positions
 from treespec.hf._tree_target import TreeTarget
-from treespec.hf._wrappers import activated_on_every_row, has_foreign_hooks, has_own_inputs
+from treespec.hf._wrappers import has_foreign_hooks, has_own_inputs
 from treespec.modeling import _transformers
 from treespec.modeling._attention import Attention
 from treespec.modeling._cache import cache_layers
@@ -87,7 +89,7 @@ def _is_bare(cache: Any) -> bool:
 def _fault(call: PlainSteps, attention: type[Attention] | None) -> str:
     what = "tree" if attention else "chain"
     try:
-        with activated_on_every_row(call.model), torch.no_grad():
+        with _rotary_state_kept(call.model), torch.no_grad():
             error, allowed = _compare(call, attention)
     except torch.OutOfMemoryError:
         raise
@@ -98,6 +100,20 @@ def _fault(call: PlainSteps, attention: type[Attention] | None) -> str:
     if not error < allowed:
         return f"its logits for a {what} differ from plain decoding's, by {error:.2%}"
     return ""
+
+
+@contextmanager
+def _rotary_state_kept(model: Any) -> Iterator[None]:
+    """Dynamic RoPE remembers its longest text, until it sees a short one."""
+    rotaries = [each for each in model.modules() if hasattr(each, "rope_type")]
+    saved = [(part, dict(part)) for each in rotaries for part in (vars(each), each._buffers)]
+    try:
+        yield
+    finally:
+        for part, earlier in saved:
+            for name in part.keys() - earlier.keys():
+                del part[name]
+            part.update(earlier)
 
 
 def _compare(call: PlainSteps, attention: type[Attention] | None) -> tuple[float, float]:

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treespec.hf._obstacles import Obstacle
+from treespec.hf._obstacles import TOKEN_TYPES, Obstacle
 from treespec.hf._plain import PlainSteps
 
-TOKEN_TYPES = "token_type_ids", "mm_token_type_ids", "moe_mm_token_type_ids"
 OURS = "input_ids", "position_ids", "attention_mask", "use_cache", "logits_to_keep"
 # These describe the prompt's images or sounds, which only the prefill reads.
 MEDIA = re.compile("image|video|pixel|patch|grid|spatial|audio|feature")

@@ -13,6 +13,7 @@ from treespec.decode._protocols import Output, State
 from treespec.decode._rows import Rows
 from treespec.decode._sizing import WIDEST
 from treespec.hf._row_inputs import RowInputs, takes_positions
+from treespec.hf._wrappers import activated_on_every_row, activation_settings
 from treespec.modeling import _transformers
 from treespec.modeling._attention import Attention
 from treespec.modeling._cache import borrow
@@ -52,7 +53,7 @@ class TreeTarget:
         self.by_request = {k: v.to(state.past.device) for k, v in inputs.by_request.items()}
         self.options = inputs.constants | _transformers.hidden_state_options(layers)
         self.options |= {_transformers.cache_keyword(model): self.attention}
-        self.takes_positions = takes_positions(model)
+        self.takes_positions, self.activations = takes_positions(model), activation_settings(model)
         self.scales_by_slot = any(
             getattr(each, "attn_temperature_tuning", False) for each in model.modules()
         )
@@ -105,7 +106,8 @@ class TreeTarget:
             else nullcontext()
         )
         attention = self.attention.during(tree, layout, state.past)
-        with attention as mask, self.mode(), recurrence as commit_states:
+        adapters = activated_on_every_row(self.activations)
+        with attention as mask, self.mode(), recurrence as commit_states, adapters:
             outputs = self.model(
                 **inputs, **self.options, attention_mask=mask, use_cache=True, return_dict=True
             )

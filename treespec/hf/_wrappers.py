@@ -37,9 +37,9 @@ def activation_settings(model: Any) -> list[dict[str, Any]]:
 
 
 @contextmanager
-def activated_on_every_row(model: Any) -> Iterator[None]:
+def activated_on_every_row(hooks: list[dict[str, Any]]) -> Iterator[None]:
     """After the prompt such an adapter acts on every token, so it must on every row."""
-    saved = [(each, each["alora_offsets"]) for each in activation_settings(model)]
+    saved = [(each, each["alora_offsets"]) for each in hooks]
     try:
         for settings, offsets in saved:
             settings["alora_offsets"] = [each and EVERY_ROW for each in offsets]

@@ -58,6 +58,7 @@ test-gpu:
 	$(PYTHON) -m pytest -q -m 'gpu or kernels' tests/core tests/cuda tests/formats/test_layouts.py \
 		--ignore tests/core/test_distributions.py
 	$(PYTHON) -m pytest -q -m gpu tests/ops tests/hf tests/heads
+	$(PYTHON) -m bench.gpu_calls
 	$(PYTHON) -m bench.ratios gpu
 	$(PYTHON) -m bench.gpu_model
 

@@ -7,11 +7,11 @@ import itertools
 import math
 import sys
 
-from bench.suite import accepting, building, drafting, floors, gpu
+from bench.suite import accepting, building, drafting, engines, floors, gpu
 from bench.suite._comparison import _Comparison
 from treespec.core._scan import vector_paths
 
-MODULES = [building, accepting, floors, drafting, gpu]
+MODULES = [building, accepting, engines, floors, drafting, gpu]
 
 
 def duration(seconds):
@@ -47,7 +47,8 @@ def main(names):
     for module in MODULES:
         for name, kind in vars(module).items():
             wanted = not names or {name, module.__name__.rpartition(".")[2]} & set(names)
-            if not (wanted and isinstance(kind, type) and kind.__module__ == module.__name__):
+            is_own = isinstance(kind, type) and kind.__module__ == module.__name__
+            if not (wanted and is_own) or name.startswith("_"):
                 continue
             compared = issubclass(kind, _Comparison)
             print(f"\n{name}, against {kind.against}" if compared else f"\n{name}")

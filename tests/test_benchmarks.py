@@ -5,8 +5,8 @@ import itertools
 import pytest
 import torch
 
-from bench import gpu_model
-from bench.suite import accepting, building, gpu
+from bench import gpu_calls, gpu_model
+from bench.suite import accepting, building, engines, gpu
 from tests.hf import tiny
 from treespec.hf import Stats, generate
 
@@ -21,7 +21,14 @@ def keep_threads():
 
 
 @pytest.mark.parametrize(
-    "kind", [building.PrefixTree, building.BestFirst, building.Prune, accepting.AcceptPath]
+    "kind",
+    [
+        building.PrefixTree,
+        building.BestFirst,
+        building.Prune,
+        accepting.AcceptPath,
+        *engines._AgainstTorch.__subclasses__(),
+    ],
 )
 def test_a_baseline_gives_our_result(kind):
     for case in itertools.product(*kind.params):
@@ -30,6 +37,13 @@ def test_a_baseline_gives_our_result(kind):
 
 def test_the_step_in_torch_operations_gives_our_result():
     gpu.step_sides(batch=3, device="cpu", vocabulary=500, layers=2)  # which asserts it
+
+
+def test_the_calls_that_are_timed_on_a_gpu_run():
+    calls = gpu_calls.calls("cpu", vocabulary=5000)
+    assert {*gpu_calls.STEP, *gpu_calls.GOALS} <= set(calls)
+    for call in calls.values():
+        call()
 
 
 def test_the_gpu_model_benchmark_verifies_32_rows_for_each_token():

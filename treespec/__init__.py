@@ -27,9 +27,10 @@ from treespec.core._prune import prune
 from treespec.core._results import HedgeNode, PackedBeams, Pruned, TreeRow
 from treespec.core._sampling import accept_rejection, accept_sampled
 from treespec.core._shape import MAX_NODES, MAX_RANK, TreeShape
+from treespec.core._slots import paged_slots
 from treespec.core._topology import Topology
 from treespec.core._truncate import truncate
-from treespec.core._unpack import unpack
+from treespec.core._unpack import gather_path, unpack
 from treespec.planning._plan import Plan, plan
 from treespec.planning._rates import RateCounter
 from treespec.planning._search import best_topology, expected_tokens
@@ -63,8 +64,10 @@ __all__ = [
     "drafters",
     "expected_tokens",
     "formats",
+    "gather_path",
     "get_include",
     "pack_beams",
+    "paged_slots",
     "plan",
     "position_ids",
     "prefix_tree",

@@ -24,7 +24,7 @@ def test_without_a_gpu_it_says_so(monkeypatch):
 def test_a_sound_device_passes(cli, emulated):
     status, out, _ = cli("doctor")
     assert status == 0
-    assert out.count(" ok ") == 24
+    assert out.count(" ok ") == 27
 
 
 @pytest.mark.kernels
@@ -37,4 +37,7 @@ def test_a_kernel_that_does_nothing_is_a_mismatch(cli, emulated, monkeypatch):
     )
     status, out, _ = cli("doctor")
     assert status == 1
-    assert [line.split()[0] for line in out.splitlines() if "MISMATCH" in line] == ["unpack"]
+    assert [line.split()[0] for line in out.splitlines() if "MISMATCH" in line] == [
+        "unpack",
+        "gather_path",
+    ]

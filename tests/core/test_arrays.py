@@ -41,8 +41,8 @@ class OtherLibrary(Exporter):
         return OtherLibrary(np.from_dlpack(source))
 
 
-class OldTensor(torch.Tensor):
-    __dlpack_c_exchange_api__ = None
+class Subclass(torch.Tensor):
+    pass
 
 
 def read_only(values):
@@ -62,7 +62,7 @@ FORMS = {
     "unaligned": lambda values: np.frombuffer(b"x" + np.array(values).tobytes(), int, offset=1),
     "dlpack": lambda values: Exporter(read_only(values)),
     "old dlpack": lambda values: OldExporter(np.array(values)),
-    "tensor without the exchange table": lambda values: torch.tensor(values).as_subclass(OldTensor),
+    "a tensor's subclass": lambda values: torch.tensor(values).as_subclass(Subclass),
 }
 
 

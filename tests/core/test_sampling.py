@@ -201,7 +201,7 @@ def test_a_visited_row_must_be_a_distribution(host, row):
         {"top_p": 0},
         {"top_p": 1.1},
         {"min_p": 2},
-        {"top_k": -1},
+        {"top_k": -2},
         {"seed": -1},
         {"seed": 2**64},
         {"position": -1},

@@ -70,5 +70,5 @@ run_planted("correct"), print("clean", flush=True), run_planted("{kernel}")"""
 @pytest.mark.parametrize("sanitizer", ["address", "thread"])
 def test_the_kernels_are_clean(sanitizer):
     tests = Path(__file__).with_name("test_kernels.py")
-    done = run_sanitized(sanitizer, "-m", "pytest", "-qxs", "-m", "not gpu", tests)
+    done = run_sanitized(sanitizer, "-m", "pytest", "-qxs", "-m", "not (gpu or large)", tests)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import treespec as ts
-from tests.libraries import NumPy
+from tests.libraries import FLOATS, NumPy
 from treespec import formats
 from treespec.cli._workloads import arrays_in, every_call, same
 
@@ -57,6 +57,7 @@ def first_request(lib, put, seed):
     accepted = ts.Accepted(rows, rows, put(np.full(BATCH, 9)))
     cache = lib.array(rng.random((BATCH, 2, 60, 4)))
     ts.compact_kv(cache, accepted, past)
+    lone = ts.Tree(integers(3, 1), put(np.zeros((BATCH, 1), int)))
     total = BATCH * WIDTH * (20 + WIDTH)
     results = [
         ts.prefix_tree(integers(3, 40, 3)),
@@ -65,6 +66,8 @@ def first_request(lib, put, seed):
         ts.unpack(reals(0, 1, WIDTH, 3), integers(WIDTH, 4, 3)),
         ts.position_ids(tree, past),
         ts.bit_mask(tree),
+        ts.paged_slots(tree, past, integers(99, 20), page_size=3),
+        ts.gather_path(reals(0, 1, WIDTH, 3), accepted),
         ts.attention_mask(tree, past, length=60),
         ts.attention_mask(
             tree, past, length=60, window=5, padding_mask=integers(2, 20), dtype="float32"
@@ -72,9 +75,10 @@ def first_request(lib, put, seed):
         ts.accept(tree, integers(3, WIDTH)),
         ts.accept_greedy(tree, logits),
         ts.accept_sampled(tree, logits, **settings),
+        ts.accept_sampled(lone, reals(0, 1, 1, 2100), **settings),
         ts.accept_rejection(tree, logits, draft, replacement=True, **settings),
-        ts.best_first(integers(9, 3, 4), reals(-3, 0, 3, 4), past, nodes=40),
-        ts.prune(tree, reals(-3, 0, WIDTH), nodes=9),
+        ts.best_first(integers(9, 3, 4), reals(-3, 0, 3, 4), past, nodes=40, budget=past),
+        ts.prune(tree, reals(-3, 0, WIDTH), nodes=19, budget=past),
         formats.to_trtllm(tree),
         formats.to_sglang_accept(accepted)[1:],
         formats.from_arctic(integers(9, 5), put(np.tile(np.arange(-1, 4), (BATCH, 1))), past),
@@ -113,3 +117,81 @@ def test_drafts_that_make_no_sense_still_end(device, rng):
         given = {"seed": 0, "position": 0, "replacement": False}
         paths = ts.accept_rejection(tree, logits, device.array(draft), **given).tolist()
         assert all(path and set(path) <= {0, 1, 2} for path in paths)
+
+
+def awkward_logits(rng, rows, size):
+    """Rows that are peaked, flat, tied, mostly masked, and bunched into a few chunks."""
+    logits = rng.standard_normal((rows, size)) * rng.choice([0.01, 2, 30], (rows, 1))
+    logits[1::5] = logits[1::5].round()
+    logits[2::5, rng.random(size) < 0.999] = -np.inf
+    logits[2::5, -1] = 0
+    logits[3::5] -= np.arange(size) / 100
+    logits[4::5] = np.minimum(logits[4::5], 0)
+    return logits
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype", "offset"),
+    [(2047, np.float32, 1), (2048, np.float16, 7), (5003, np.float64, 0), (9000, FLOATS[1], 3)],
+)
+def test_sampling_by_chunks_equals_the_host(device, rng, size, dtype, offset):
+    check_sampling(device, rng, size, dtype, offset, rows=15)
+
+
+@pytest.mark.large
+def test_sampling_a_real_vocabulary(device, rng):
+    check_sampling(device, rng, 151_936, np.float32, 0, rows=5)
+
+
+def check_sampling(device, rng, size, dtype, offset, rows):
+    """Each request is one row with settings of its own, off a vector's alignment."""
+    stored = np.pad(awkward_logits(rng, rows, size), [(0, 0), (offset, 0)]).astype(dtype)[:, None]
+    settings = {
+        "seed": rng.integers(0, 99, rows),
+        "temperature": rng.choice([0, 0.3, 1, 1, 1, 5], rows),
+        "top_k": rng.choice([0, 0, 0, 3, 8, 50, 700], rows),
+        "top_p": rng.choice([1, 0.9, 0.3], rows),
+        "min_p": rng.choice([0, 0, 0.05], rows),
+    }
+    draft = np.zeros((rows, 3, size), np.float32)
+    draft[..., [0, 1, -1]] = 1 / 3
+
+    def results(put):
+        logits, given = put(stored)[..., offset:], {k: put(v) for k, v in settings.items()}
+        lone = ts.Tree.empty(1, batch=rows, like=logits)
+        forked = ts.Tree(*(put(np.tile(each, (rows, 1))) for each in ([0, 1, size - 1], [0, 0, 0])))
+        repeated = put(stored.repeat(3, 1))[..., offset:]
+        return (
+            ts.accept_sampled(lone, logits, position=4, **given),
+            ts.accept_rejection(
+                forked, repeated, put(draft), position=4, replacement=True, **given
+            ),
+        )
+
+    assert same(results(np.array), results(device.array), device.download)
+
+
+@pytest.mark.parametrize("width", [1, 2, 33, 511, 1024, 1025])
+def test_trees_in_shared_memory_and_past_it_equal_the_host(device, rng, width):
+    """Coarse scores tie often, and some paths reach the greatest cost."""
+    parents = np.array(
+        [
+            [rng.integers(max(0, r - reach), max(1, r)) for r in range(width)]
+            for reach in (1, 4, width)
+        ]
+    )
+    scores = -rng.choice([0, 0.5, 1, 3000, np.nan], (3, width), p=[0.3, 0.3, 0.3, 0.05, 0.05])
+    shape = 3, 1 + width % 7, max(1, width // (1 + width % 7))
+    table, budget = rng.integers(0, 99, shape), np.array([width // 2, width - 1, width // 9])
+    lines = scores[:, : shape[1] * shape[2]].reshape(shape) if width > 2 else np.zeros(shape)
+
+    def results(put):
+        tree, limits = (
+            ts.Tree(put(parents), put(parents)),
+            {"nodes": width - 1, "budget": put(budget)},
+        )
+        return ts.prune(tree, put(scores), **limits), ts.best_first(
+            put(table), put(lines), 1, **limits
+        )
+
+    assert same(results(np.array), results(device.array), device.download)

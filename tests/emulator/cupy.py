@@ -74,7 +74,9 @@ cuda = SimpleNamespace(
     Stream=Stream,
     get_current_stream=lambda device: Stream(ptr=current_streams[-1]),
     runtime=SimpleNamespace(
-        getDeviceCount=lambda: 1, getDeviceProperties=lambda device: {"name": b"CPU emulator"}
+        getDeviceCount=lambda: 1,
+        setDevice=lambda device: None,
+        getDeviceProperties=lambda device: {"name": b"CPU emulator"},
     ),
 )
 

@@ -37,6 +37,17 @@ def test_attention_equals_attention_path_by_path(rng):
     torch.testing.assert_close(found, expected[:1])
 
 
+@pytest.mark.builds
+def test_a_batch_of_masks_compiles_into_flex_attention(rng):
+    tokens, parents = plain.random_trees(rng, 2, 9)
+    tree, past = Tree(torch.tensor(tokens), parents), torch.tensor([3, 6])
+    query, key, value = (torch.randn(2, 2, size, 16) for size in (9, 16, 16))
+    blocks = create_block_mask(formats.flex_mask_mod(tree, past), 2, None, 9, 16, device="cpu")
+    found = torch.compile(flex_attention)(query, key, value, block_mask=blocks)
+    mask = attention_mask(tree, past, length=16)[:, None]
+    torch.testing.assert_close(found, sdpa(query, key, value, mask))
+
+
 def test_links_drive_xgrammar():
     vocabulary = xgrammar.TokenizerInfo(list("abcdx."), stop_token_ids=[5])
     grammar = xgrammar.GrammarCompiler(vocabulary).compile_grammar(

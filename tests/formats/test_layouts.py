@@ -148,3 +148,14 @@ def test_buffers_take_medusas_row_order():
     assert formats.to_medusa(topology).medusa_position_ids.tolist() == [0, 1, 1, 2, 2]
     with pytest.raises(ValueError, match="top_k must be above"):
         formats.to_eagle(topology, top_k=1)
+
+
+@pytest.mark.parametrize("mask", ["full", "tree", "bits"])
+def test_sglangs_own_buffers_serve_as_out(lib, mask):
+    """Its masks are bytes, and longer than a step needs."""
+    tree = lib.tree([[5, 10, 11]] * 2, [[0, 0, 0], [0, 0, 1]])
+    expected = formats.to_sglang(tree, 2, mask=mask)
+    buffer = lib.array(np.full(50, 9, np.uint8))
+    formats.to_sglang(tree, 2, mask=mask, out=(buffer, *formats.to_sglang(tree, 0)[1:]))
+    written = lib.list(expected[0])
+    assert lib.list(buffer) == written + [9] * (50 - len(written))

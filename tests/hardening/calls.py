@@ -30,6 +30,7 @@ def valid_calls(seed=0):
         "Tree": (ts.Tree, {"tokens": tokens, "parents": parents}),
         "Tree.empty": (ts.Tree.empty, {"width": 3, "batch": 2, "like": pair}),
         "assign": (tree.assign, {"tokens": tokens, "parents": parents}),
+        "stack": (ts.Tree.stack, {"trees": [lone, tree[1]], "width": 6, "out": None}),
         "to": (tree.to, {"like": pair}),
         "Accepted": (
             ts.Accepted,
@@ -63,6 +64,7 @@ def valid_calls(seed=0):
                 "logprobs": -rng.random((2, 3, 2)),
                 "root": pair,
                 "nodes": 4,
+                "budget": pair,
                 "out": None,
             },
         ),
@@ -76,6 +78,11 @@ def valid_calls(seed=0):
         ),
         "position_ids": (ts.position_ids, {"tree": tree, "position": pair, "out": None}),
         "attention_mask": (ts.attention_mask, {"tree": tree, **masking, "out": None}),
+        "paged_slots": (
+            ts.paged_slots,
+            {"tree": tree, "past": pair, "block_table": tokens, "page_size": 2, "out": None},
+        ),
+        "gather_path": (ts.gather_path, {"values": logits, "accepted": accepted, "out": None}),
         "bit_mask": (ts.bit_mask, {"tree": tree, "out": None}),
         "accept": (ts.accept, {"tree": tree, "target_tokens": tokens, "out": None}),
         "accept_greedy": (ts.accept_greedy, {"tree": tree, "logits": logits, "out": None}),

@@ -3,6 +3,7 @@
 import platform
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from time import perf_counter
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 from treespec import __version__
 from treespec.cli._workloads import Step, every_call, same
 from treespec.core._scan import vector_paths
+from treespec.cuda import _driver
 from treespec.cuda._launcher import import_cupy
 
 VOCABULARY = 151_936
@@ -53,6 +55,7 @@ def check_device(cupy: Any, device: int) -> int:
     name = cupy.cuda.runtime.getDeviceProperties(device)["name"].decode()
     print(f"\ncuda:{device}: {name}. Times include Python's share and making the results.")
     expected, failures = every_call(np.array, VOCABULARY), 0
+    by_driver = _driver.uses_driver()
     with cupy.cuda.Device(device), cupy.cuda.Stream(non_blocking=True) as stream:
 
         def kernel_check(name: str) -> tuple[bool, Callable[[], Any]]:
@@ -71,7 +74,25 @@ def check_device(cupy: Any, device: int) -> int:
                 equal, outcome = False, f"FAILED: {type(error).__name__}: {error}"
             print(f"  {name:20}{outcome}", flush=True)
             failures += not equal
-    return failures
+    return failures + (not check_launcher(cupy, device, by_driver))
+
+
+def check_launcher(cupy: Any, device: int, by_driver: bool) -> bool:
+    """A new thread has no CUDA context, so the launcher must bring its own."""
+    try:
+        with cupy.cuda.Device(device):
+            host, step = (Step(put, 1, 64, layers=1) for put in (np.array, cupy.asarray))
+            host.run()
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(step.run).result()
+            problem = "" if same(host.results(), step.results(), cupy.asnumpy) else "MISMATCH"
+    except Exception as error:
+        problem = f"FAILED: {type(error).__name__}: {error}"
+    if by_driver and not _driver.uses_driver():
+        problem = problem or "FAILED: the driver refused one, and CuPy took over"
+    launcher = "the driver" if by_driver else "CuPy"
+    print(f"  launches by {launcher}, from a new thread: {problem or 'fine'}")
+    return not problem
 
 
 def graph_check(cupy: Any, stream: Any) -> tuple[bool, Callable[[], Any]]:

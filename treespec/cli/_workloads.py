@@ -40,6 +40,8 @@ def every_call(put: Put, vocabulary: int) -> dict[str, Callable[[], Any]]:
     )
     candidates, table_scores = integers(99, batch, 4, 5), logprobs(batch, 4, 5)
     row_scores, topology = logprobs(batch, width), ts.TreeShape([2, 3, 2]).topology()
+    long_tree = ts.Tree(integers(9, 1100), put(np.arange(1100) // 3))
+    long_scores = logprobs(1100)
     wide_tree, wide_logits = ts.Tree.empty(1, batch=16, like=past), logits[0, :16, None]
     sglang = [put(np.array(each)) for each in ([3, 1, 0, 0], [-1, 0, 1], [0, 1, 2])]
     sampling: dict[str, Any] = {"seed": past, "position": past, "top_k": 50, "top_p": 0.95}
@@ -51,8 +53,16 @@ def every_call(put: Put, vocabulary: int) -> dict[str, Callable[[], Any]]:
         "pack_beams": lambda: (ts.pack_beams(beams, past), ts.pack_beams(many_beams, 7, width=50)),
         "unpack": lambda: ts.unpack(row_scores, beam_rows),
         "Topology.fill": lambda: topology.fill(candidates, past),
-        "best_first": lambda: ts.best_first(candidates, table_scores, past, nodes=40),
-        "prune": lambda: ts.prune(tree, row_scores, nodes=30, budget=past),
+        "Tree.stack": lambda: ts.Tree.stack([tree[2], long_tree, tree[0]]),
+        "best_first": lambda: (
+            ts.best_first(candidates, table_scores, past, nodes=40, budget=past),
+            ts.best_first(candidates[0], table_scores[0], 7, nodes=1100, budget=50),
+        ),
+        "prune": lambda: (
+            ts.prune(tree, row_scores, nodes=30, budget=past),
+            ts.prune(long_tree, long_scores, nodes=30),
+        ),
+        "paged_slots": lambda: ts.paged_slots(tree, past, slots, page_size=2),
         "position_ids": lambda: ts.position_ids(tree, past),
         "bit_mask": lambda: ts.bit_mask(tree),
         "attention_mask": lambda: ts.attention_mask(
@@ -63,11 +73,16 @@ def every_call(put: Put, vocabulary: int) -> dict[str, Callable[[], Any]]:
             ts.accept_greedy(tree, halves),
             ts.accept_greedy(wide_tree, wide_logits),
         ),
-        "accept_sampled": lambda: ts.accept_sampled(tree, logits, **sampling),
+        "accept_sampled": lambda: (
+            ts.accept_sampled(tree[0], logits[0], seed=1, position=2, top_p=0.95),
+            ts.accept_sampled(tree[1], halves[1], seed=1, position=2, top_k=50),
+            ts.accept_sampled(tree, logits[..., :2000], **sampling),
+        ),
         "accept_rejection": lambda: ts.accept_rejection(
             tree, logits, draft, replacement=True, **sampling
         ),
         "truncate": lambda: ts.truncate(accepted, end_tokens=[2], limit=past),
+        "gather_path": lambda: ts.gather_path(logits[..., :24], accepted),
         "compact_kv": lambda: compacted(ts.compact_kv, (batch, 2, 75, 8), 4, past),
         "compact_paged_kv": lambda: compacted(ts.compact_paged_kv, (batch * width, 2), 185, slots),
         "to_sglang": lambda: formats.to_sglang(tree, past, total=total),

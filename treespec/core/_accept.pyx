@@ -9,15 +9,20 @@ from treespec.core._checks cimport ABSENT, bad_entry, check_extent
 from treespec.core._jobs cimport (
     TS_MAX_TOKEN,
     is_token,
-    job_bytes,
     threads_for,
     ts_accept_job,
     ts_ceil_div,
     ts_get,
 )
+from treespec.core._launch cimport Queue, any_torch, launch, queue_for
 from treespec.core._scan cimport argmax
 from treespec.core._tree cimport Tree, as_tree, extent_of
-from treespec.core._walk cimport Stop, Visitor, prepare, run_rule, view_logits, walk
+from treespec.core._walk cimport Stop, Visitor, prepare, run_rule, unflatten, view_logits, walk
+from treespec.cuda._driver cimport Kernel
+
+cdef Kernel WALK_TOKENS = Kernel("accept.walk_tokens")
+cdef Kernel SCAN_PARTS = Kernel("accept.scan_parts")
+cdef Kernel WALK_GREEDY = Kernel("accept.walk_greedy")
 
 
 cdef enum:
@@ -42,11 +47,12 @@ def accept(tree, target_tokens, *, out=None):
     cdef ts_accept_job job
     cdef Stop stop
     owner = view_integers(target_tokens, "target_tokens", &v)
+    unflatten(checked, &v, 1)
     check_extent(&v, "target_tokens", extent_of(checked))
     cdef Accepted accepted = prepare(checked, &v, "target_tokens", out, &job)
     if checked.device != HOST:
-        checked.place.launch("accept.walk_tokens", checked.requests, 32,
-                             job_bytes(&job, sizeof(job)), (owner, accepted.storage))
+        launch(WALK_TOKENS, queue_for(checked, any_torch(owner, accepted.storage)),
+               checked.requests, 32, &job, sizeof(job))
         return accepted
     stop = run_rule(checked, accepted, follow_tokens, &job, 0)
     if stop.token < 0:
@@ -56,7 +62,7 @@ def accept(tree, target_tokens, *, out=None):
 
 
 def accept_greedy(tree, logits, *, out=None):
-    """``accept(tree, logits.argmax(-1))``, for logits ``[..., N, V]``.
+    """``accept(tree, logits.argmax(-1))``, for logits ``[..., N, V]`` or flat, ``[B * N, V]``.
 
     The first maximum wins and NaN counts as greatest, as in NumPy. The host reads only the rows
     that the path visits.
@@ -69,22 +75,21 @@ def accept_greedy(tree, logits, *, out=None):
     if checked.device == HOST:
         run_rule(checked, accepted, follow_argmax, &job, job.vocabulary)
     else:
-        launch_greedy(checked, accepted, &job, (owner, accepted.storage))
+        queue = queue_for(checked, any_torch(owner, accepted.storage))
+        launch_greedy(checked, accepted, &job, queue)
     return accepted
 
 
-cdef int launch_greedy(Tree tree, Accepted accepted, ts_accept_job* job, tuple operands) except -1:
+cdef int launch_greedy(Tree tree, Accepted accepted, ts_accept_job* job, Queue queue) except -1:
     """A small batch scans all its rows at once, since a walk would leave the device idle."""
     cdef int64_t rows = tree.requests * tree.width
     cdef int threads = threads_for(job.vocabulary // 8, 1024)
     if 0 < tree.requests < FULL_BATCH and job.vocabulary > 2 * PART_TOKENS:
         job.parts = min(ts_ceil_div(ARGMAX_BLOCKS, rows), ts_ceil_div(job.vocabulary, PART_TOKENS))
         job.scratch = scratch_of(accepted, 2 * rows * job.parts)
-        tree.place.launch(
-            "accept.scan_parts", rows * job.parts, 256, job_bytes(job, sizeof(job[0])), operands)
+        launch(SCAN_PARTS, queue, rows * job.parts, 256, job, sizeof(job[0]))
         threads = 32
-    tree.place.launch(
-        "accept.walk_greedy", tree.requests, threads, job_bytes(job, sizeof(job[0])), operands)
+    launch(WALK_GREEDY, queue, tree.requests, threads, job, sizeof(job[0]))
     return 0
 
 

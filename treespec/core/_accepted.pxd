@@ -11,6 +11,8 @@ cdef enum:
 cdef enum:
     # accept_greedy on CUDA spreads a batch of few rows over about this many blocks.
     ARGMAX_BLOCKS = 1024
+    # accept_sampled on CUDA draws up to this many rows at once, and beyond only those it visits.
+    MOST_ROWS_AT_ONCE = 256
 
 
 cdef class Accepted(Block):
@@ -28,6 +30,5 @@ cdef inline Accepted as_accepted(object accepted, str name):
 
 
 cdef inline ts_accepted accepted_fields(Accepted accepted) noexcept:
-    cdef int64_t plane = accepted.requests * accepted.width
-    return ts_accepted(accepted.data, accepted.data + plane, accepted.data + 2 * plane,
+    return ts_accepted(accepted.data, accepted.data + accepted.plane, accepted.total_data,
                        accepted.requests, accepted.width)

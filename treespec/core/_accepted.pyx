@@ -16,15 +16,19 @@ from treespec.core._checks cimport (
 from treespec.core._jobs cimport (
     TS_MAX_TOKEN,
     is_token,
-    job_bytes,
     ts_accepted_job,
     ts_get,
     ts_integer,
+    ts_survey,
 )
+from treespec.core._launch cimport launch, lists_torch, queue_for
 from treespec.core._scan cimport visit_words
 from treespec.core._tree cimport extent_of
+from treespec.cuda._driver cimport Kernel
 
 from treespec.core._places import NUMPY, device_name
+
+cdef Kernel ASSIGN_ACCEPTED = Kernel("tree.assign_accepted")
 
 
 cdef class Accepted(Block):
@@ -62,12 +66,19 @@ cdef class Accepted(Block):
         cdef ts_accepted_job job
         accepted.allocate_like(width, batch, like, ACCEPTED_PLANES)
         # Enough for any rule, so that not even the first step allocates.
-        scratch_of(
-            accepted, (accepted.requests * visit_words() + 2) * accepted.width + 2 * ARGMAX_BLOCKS)
+        rows = accepted.requests * accepted.width
+        words = rows * visit_words() + 2 * accepted.width + 2 * ARGMAX_BLOCKS
+        if accepted.device != HOST and rows <= MOST_ROWS_AT_ONCE:
+            words = max(words, rows * sizeof(ts_survey) // 8)
+        scratch_of(accepted, words)
         job.rows = job.tokens = left_out()
         job.counts.data, job.counts.integer = NULL, 1
         fill(accepted, &job, [])
         return accepted
+
+    def __getitem__(self, index):
+        """One request of a batch, or a slice of them, as a view. It may serve as ``out=``."""
+        return as_accepted(self, "accepted").view(Accepted.__new__(Accepted), index)
 
     def to(self, like):
         """A copy in the library and on the device of `like`. On CUDA it waits for the device."""
@@ -158,8 +169,8 @@ cdef int fill(Accepted accepted, ts_accepted_job* job, list operands) except -1:
     cdef int64_t request, count, i, row, token
     if accepted.device != HOST:
         job.out = accepted_fields(accepted)
-        accepted.place.launch("tree.assign_accepted", accepted.requests, 32,
-                              job_bytes(job, sizeof(job[0])), operands)
+        launch(ASSIGN_ACCEPTED, queue_for(accepted, lists_torch(operands)), accepted.requests, 32,
+               job, sizeof(job[0]))
         return 0
     for request in range(accepted.requests):
         accepted.totals[request] = count = ts_integer(&job.counts, request)

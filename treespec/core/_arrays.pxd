@@ -21,7 +21,7 @@ cdef struct View:
 
 # These describe an array in `v`. The result owns the memory, so keep it while `v` is in use.
 cdef object view_any(object array, str name, View* v)
-cdef object view_values(object array, str name, View* v)
+cdef object view_stored(object array, str name, View* v)
 cdef object view_integers(object array, str name, View* v)
 cdef object view_floats(object array, str name, View* v)
 

@@ -1,7 +1,7 @@
 """The door for arrays: whatever a caller passes becomes a pointer, a shape and strides.
 
 Acquiring a typed memoryview costs more than a step's work, so per-step arguments come through
-here: NumPy by its C API, torch by DLPack's C exchange table, and the rest by slower protocols.
+here: NumPy by its C API, torch through `_tensors`, and the rest by slower protocols.
 """
 
 cimport numpy as cnp
@@ -21,10 +21,11 @@ from treespec.core._jobs cimport (
     TS_UINT8,
     TS_UINT64,
 )
+from treespec.core._tensors cimport is_torch, view_tensor
 
 import numpy as np
 
-from treespec.core._places import NUMPY, dtype_name, is_cupy, is_tensor, place_for
+from treespec.core._places import DTYPES, NUMPY, dtype_name, is_cupy, place_for
 from treespec.cuda._launcher import import_cupy
 
 cnp.import_array()
@@ -50,25 +51,15 @@ cdef extern from "treespec/detail/dlpack.h":
         uint64_t flags
         dl_tensor tensor
 
-    ctypedef struct dl_exchange:
-        uint32_t major
-        int (*describe)(void* object, dl_tensor* out) except -1
-
 
 cdef enum:
     LONGEST_RANGE = 1 << 22  # Unlike a list, a range may be far too long to write out.
 
-# In the order of the TS_ codes.
-cdef tuple NAMES = (
-    "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
-    "float16", "bfloat16", "float32", "float64", "bool", "another dtype",
-)
+cdef tuple NAMES = DTYPES
 cdef dict codes = {}  # by the dtype objects that callers have used
 cdef signed char NUMPY_CODES[32]  # by NumPy's type number
-
-# The latest tensor class seen, and its exchange table.
-cdef object tensor_type = None
-cdef const dl_exchange* tensor_exchange = NULL
+# What an empty array points at, since a null pointer means an argument that was left out.
+cdef int64_t NOTHING[2]
 cdef object torch_host = None
 
 
@@ -89,7 +80,7 @@ cdef int dtype_code(object dtype) except -1:
 
 
 cdef object dtype_of(object owner, const View* v):
-    if isinstance(owner, np.ndarray) or is_tensor(owner) or is_cupy(owner):
+    if isinstance(owner, np.ndarray) or is_torch(owner) or is_cupy(owner):
         return owner.dtype
     return NAMES[v.dtype]
 
@@ -159,37 +150,11 @@ cdef int view_dlpack(const dl_tensor* tensor, str name, View* v) except -1:
         v.strides[axis] = (tensor.strides[axis] if tensor.strides else count) * v.itemsize
         count *= v.shape[axis]
     if count and tensor.data == NULL:
-        raise TypeError(f"{name} has no memory behind it")
+        raise TypeError(f"{name} must have memory behind it")
     v.data = tensor.data + tensor.byte_offset if count else tensor.data
     v.dtype = dlpack_dtype(tensor)
     v.writable = True
     return 0
-
-
-cdef int find_exchange(object tensor) except -1:
-    global tensor_type, tensor_exchange
-    cdef const dl_exchange* exchange = NULL
-    capsule = getattr(type(tensor), "__dlpack_c_exchange_api__", None)
-    if PyCapsule_IsValid(capsule, "dlpack_exchange_api"):
-        exchange = <const dl_exchange*>PyCapsule_GetPointer(capsule, "dlpack_exchange_api")
-    tensor_type = type(tensor)
-    tensor_exchange = exchange if exchange and exchange.major == 1 and exchange.describe else NULL
-    return 0
-
-
-cdef object view_tensor(object tensor, str name, View* v):
-    cdef dl_tensor described
-    try:
-        if tensor_exchange:
-            tensor_exchange.describe(<void*>tensor, &described)
-            view_dlpack(&described, name, v)
-        else:
-            # -1 asks for no ordering: kernels run on torch's own stream.
-            view_capsule(tensor.detach().__dlpack__(stream=-1 if tensor.is_cuda else None), name, v)
-    except (RuntimeError, BufferError) as error:
-        reason = str(error).partition("\n")[0]
-        raise TypeError(f"{name} must be a dense CPU or CUDA tensor: {reason}") from None
-    return tensor
 
 
 cdef object view_capsule(object capsule, str name, View* v):
@@ -217,7 +182,10 @@ cdef object view_exporter(object array, str name, View* v):
         capsule = array.__dlpack__(max_version=(1, 0), **options)
     except TypeError:
         capsule = array.__dlpack__(**options)
-    return view_capsule(capsule, name, v)
+    view_capsule(capsule, name, v)
+    if type(array).__module__.startswith("jax"):  # Its arrays are immutable, and do not say so.
+        v.writable = False
+    return capsule
 
 
 cdef object view_cupy(object array, str name, View* v):
@@ -257,9 +225,6 @@ cdef object from_sequence(object items, str name):
 
 
 cdef object view_other(object array, str name, View* v):
-    if is_tensor(array):
-        find_exchange(array)
-        return view_tensor(array, name, v)
     if isinstance(array, (list, tuple, range)):
         return view_numpy(from_sequence(array, name), name, v)
     if is_cupy(array):
@@ -267,7 +232,9 @@ cdef object view_other(object array, str name, View* v):
     if hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__"):
         return view_exporter(array, name, v)
     if hasattr(array, "__cuda_array_interface__"):
-        return view_cupy(import_cupy().asarray(array), name, v)
+        owner = view_cupy(import_cupy().asarray(array), name, v)
+        v.writable = not array.__cuda_array_interface__["data"][1]
+        return owner
     if PyObject_CheckBuffer(array):
         return view_numpy(np.asarray(memoryview(array)), name, v)
     raise TypeError(f"{name} must be an array or a list, got {type(array).__name__}")
@@ -283,21 +250,27 @@ cdef int check_aligned(const View* v, str name) except -1:
     return 0
 
 
-cdef object view_any(object array, str name, View* v):
+cdef inline object view_array(object array, str name, bint as_stored, View* v):
     if cnp.PyArray_Check(array):
         return view_numpy(<cnp.ndarray>array, name, v)
-    if type(array) is tensor_type:
-        owner = view_tensor(array, name, v)
+    if is_torch(array):
+        owner = view_tensor(array, name, as_stored, v)
     else:
         owner = view_other(array, name, v)
+    if v.data == NULL:
+        v.data = <char*>NOTHING
     if v.device != HOST:
         check_aligned(v, name)
     return owner
 
 
-cdef object view_values(object array, str name, View* v):
-    """For copying out. DLPack does not show torch's lazy conjugation and negation."""
-    return view_any(array.resolve_conj().resolve_neg() if is_tensor(array) else array, name, v)
+cdef object view_any(object array, str name, View* v):
+    return view_array(array, name, False, v)
+
+
+cdef object view_stored(object array, str name, View* v):
+    """For moving an array's own bytes within it, whatever they stand for."""
+    return view_array(array, name, True, v)
 
 
 cdef object view_converted(object owner, str name, str kinds, str expected, View* v):
@@ -322,8 +295,6 @@ cdef object view_floats(object array, str name, View* v):
         return view_numpy(owner.astype(np.float64), name, v)
     if not TS_FLOAT16 <= v.dtype <= TS_FLOAT64:
         return view_converted(owner, name, "f", "float16, bfloat16, float32 or float64", v)
-    if type(array) is tensor_type and array.is_neg():
-        return view_values(array, name, v)
     return owner
 
 
@@ -331,7 +302,7 @@ cdef object place_of(object array, const View* v):
     global torch_host
     if cnp.PyArray_Check(array):
         return NUMPY
-    if type(array) is not tensor_type or v.device != HOST:
+    if v.device != HOST or not is_torch(array):
         return place_for(array, v.device)
     if torch_host is None:
         torch_host = place_for(array, HOST)
@@ -347,9 +318,9 @@ def read_integers(array, str name):
     cdef View v
     owner = view_integers(array, name, &v)
     if v.device != HOST:
-        owner = place_of(array, &v).download(owner if is_cupy(owner) else array)
+        owner = place_of(array, &v).download(owner if is_cupy(owner) or is_torch(owner) else array)
     elif not isinstance(owner, np.ndarray):
-        owner = np.from_dlpack(array)
+        owner = owner.numpy() if is_torch(owner) else np.from_dlpack(array)
     if v.dtype == TS_UINT64 and owner.max(initial=0) >> 63:
         raise ValueError(f"{name} must fit in int64, got {owner.max()}")
     return owner.astype(np.int64)

@@ -15,6 +15,7 @@ from treespec.core._arrays cimport (
     shape_of,
     view_integers,
 )
+from treespec.core._block cimport check_outside
 from treespec.core._checks cimport (
     ABSENT,
     Extent,
@@ -35,7 +36,6 @@ from treespec.core._jobs cimport (
     TS_INT64,
     TS_MAX_TOKEN,
     is_token,
-    job_bytes,
     threads_for,
     ts_array,
     ts_beams_job,
@@ -45,6 +45,7 @@ from treespec.core._jobs cimport (
     ts_restore_gil,
     ts_set_int64,
 )
+from treespec.core._launch cimport any_torch, launch, queue_at, queue_for
 from treespec.core._tree cimport (
     DEPTHS,
     PARENTS,
@@ -55,8 +56,12 @@ from treespec.core._tree cimport (
     split_out,
     tree_fields,
 )
+from treespec.cuda._driver cimport Kernel
 
 from treespec.core._results import PackedBeams
+
+cdef Kernel PREFIX_TREE = Kernel("beams.prefix_tree")
+cdef Kernel PACK_BEAMS = Kernel("beams.pack_beams")
 
 
 cdef enum:
@@ -95,9 +100,8 @@ def prefix_tree(beams, *, out=None):
     if v.device == HOST:
         run_on_host(&job, extent.batch, None, False)
     else:
-        place.launch("beams.prefix_tree", requests_in(extent.batch),
-                     threads_for(job.beam_count, 1024), job_bytes(&job, sizeof(job)),
-                     (owner, result))
+        launch(PREFIX_TREE, queue_at(place, v.device, any_torch(owner, result)),
+               requests_in(extent.batch), threads_for(job.beam_count, 1024), &job, sizeof(job))
     return place.export(result) if out is None else out
 
 
@@ -117,7 +121,7 @@ def pack_beams(beams, root, *, lengths=None, width=None, out=None):
     """
     cdef View v, length_view, written
     cdef ts_beams_job job
-    cdef int64_t rows, part
+    cdef int64_t rows
     beam_owner = view_integers(beams, "beams", &v)
     cdef Extent extent = read_beams(&v, &job)
     root_owner = integer_per_request(root, "root", v.device, extent.batch, TS_MAX_TOKEN, &job.root)
@@ -147,24 +151,25 @@ def pack_beams(beams, root, *, lengths=None, width=None, out=None):
     cdef Tree tree = result_tree(
         out_tree, "out.tree", place, Extent(v.device, extent.batch, rows, ABSENT))
     beam_rows = result_array(out_rows, "out.beam_rows", place, extent, TS_INT64, &written)
-    check_apart(tree.span, span_of(&written), "its own beam_rows")
-    cdef Span span
-    for part in range(2):
-        span = span_of(&written) if part else tree.span
-        check_apart(span, span_of(&v), "beams")
-        check_apart(span, span_of_value(&job.root, tree.requests), "root")
-        if lengths is not None:
-            check_apart(span, span_of(&length_view), "lengths")
+    check_outside(tree, span_of(&written), "its own beam_rows")
+    check_both_outside(tree, &written, span_of(&v), "beams")
+    check_both_outside(tree, &written, span_of_value(&job.root, tree.requests), "root")
+    if lengths is not None:
+        check_both_outside(tree, &written, span_of(&length_view), "lengths")
     job.out = indexed(&written, extent.batch)
     if v.device == HOST:
         run_on_host(&job, extent.batch, tree, False)
     else:
         job.tree = tree_fields(tree)
-        place.launch(
-            "beams.pack_beams", tree.requests, threads_for(job.beam_count * job.beam_length, 1024),
-            job_bytes(&job, sizeof(job)),
-            (beam_owner, root_owner, length_owner, tree.storage, beam_rows))
+        with_torch = any_torch(beam_owner, root_owner, length_owner, beam_rows)
+        launch(PACK_BEAMS, queue_for(tree, with_torch), tree.requests,
+               threads_for(job.beam_count * job.beam_length, 1024), &job, sizeof(job))
     return PackedBeams(tree, place.export(beam_rows)) if out is None else out
+
+
+cdef int check_both_outside(Tree tree, const View* rows, Span argument, str name) except -1:
+    check_outside(tree, argument, name)
+    return check_apart(span_of(rows), argument, name)
 
 
 cdef Extent read_beams(const View* v, ts_beams_job* job) except *:

@@ -4,12 +4,11 @@ from libc.stdint cimport int64_t
 
 from treespec.capi cimport TREESPEC_ROW_LIMIT
 from treespec.core._arrays cimport HOST, View, indexed, place_of, view_floats, view_integers
-from treespec.core._block cimport scratch_of
+from treespec.core._block cimport check_outside, scratch_of
 from treespec.core._checks cimport (
     ABSENT,
     Extent,
     batch_of,
-    check_apart,
     check_extent,
     check_range,
     integer_per_request,
@@ -20,7 +19,8 @@ from treespec.core._checks cimport (
 from treespec.core._heap cimport ITEM_BITS, Heap, cost_in, entry, item_in, pop, push, replace_least
 from treespec.core._jobs cimport (
     TS_MAX_TOKEN,
-    job_bytes,
+    TS_SHARED_ROWS,
+    threads_for,
     ts_add_cost,
     ts_best_first_job,
     ts_cost,
@@ -29,15 +29,21 @@ from treespec.core._jobs cimport (
     ts_release_gil,
     ts_restore_gil,
 )
+from treespec.core._launch cimport any_torch, launch, queue_for
 from treespec.core._logprobs cimport check_logprobs
 from treespec.core._tree cimport DEPTHS, PARENTS, TOKENS, Tree, pad_tree, result_tree, tree_fields
+from treespec.cuda._driver cimport Kernel
+
+cdef Kernel BEST_FIRST = Kernel("candidates.best_first")
+cdef Kernel BEST_FIRST_LARGE = Kernel("candidates.best_first_large")
 
 
-def best_first(candidates, logprobs, root, *, nodes, out=None):
+def best_first(candidates, logprobs, root, *, nodes, budget=None, out=None):
     """The tree of the `nodes` likeliest paths through a top-k table, in order of likelihood.
 
     `candidates` and their `logprobs` are ``[..., D, K]``, with a line for each depth. NaN counts as
     least likely. Ties go to the lower parent row, then the lower rank. The width is ``1 + nodes``.
+    `budget` gives each request its own number of nodes, up to `nodes`; the other rows are padding.
 
     >>> tree = best_first([[10, 11], [20, 21]], [[-0.1, -2.4], [-0.7, -0.9]], 5, nodes=3)
     >>> tree.tokens.tolist(), tree.parents.tolist()
@@ -45,7 +51,7 @@ def best_first(candidates, logprobs, root, *, nodes, out=None):
     """
     cdef View v, scores
     cdef ts_best_first_job job
-    cdef int64_t request, line
+    cdef int64_t request, line, entries
     job.nodes = whole_number(nodes, "nodes", 0, TREESPEC_ROW_LIMIT - 1)
     owner = view_integers(candidates, "candidates", &v)
     score_owner = view_floats(logprobs, "logprobs", &scores)
@@ -55,19 +61,27 @@ def best_first(candidates, logprobs, root, *, nodes, out=None):
     if job.top_k > 1 << ITEM_BITS:
         raise ValueError(f"candidates may have {1 << ITEM_BITS} tokens a line, got {job.top_k}")
     root_owner = integer_per_request(root, "root", v.device, batch, TS_MAX_TOKEN, &job.root)
+    budget_owner = integer_per_request(
+        nodes if budget is None else budget, "budget", v.device, batch, job.nodes, &job.budget)
     place = place_of(candidates, &v)
     cdef Tree tree = result_tree(out, "out", place, Extent(v.device, batch, 1 + job.nodes, ABSENT))
-    check_apart(tree.span, span_of(&v), "candidates")
-    check_apart(tree.span, span_of(&scores), "logprobs")
-    check_apart(tree.span, span_of_value(&job.root, tree.requests), "root")
+    check_outside(tree, span_of(&v), "candidates")
+    check_outside(tree, span_of(&scores), "logprobs")
+    check_outside(tree, span_of_value(&job.root, tree.requests), "root")
+    check_outside(tree, span_of_value(&job.budget, tree.requests), "budget")
     job.candidates, job.logprobs = indexed(&v, batch), indexed(&scores, batch)
     # No path is deeper than its number of nodes.
     v.shape[v.ndim - 2] = job.lines = min(job.lines, job.nodes) if job.top_k else 0
 
     if v.device != HOST:
-        job.out, job.scratch = tree_fields(tree), scratch_of(tree, 3 * tree.requests * tree.width)
-        place.launch("candidates.best_first", tree.requests, 32, job_bytes(&job, sizeof(job)),
-                     (owner, score_owner, root_owner, tree.storage))
+        queue = queue_for(tree, any_torch(owner, score_owner, root_owner, budget_owner))
+        job.out, entries = tree_fields(tree), job.lines * job.top_k
+        if max(tree.width, entries) <= TS_SHARED_ROWS:
+            launch(BEST_FIRST, queue, tree.requests, threads_for(entries, TS_SHARED_ROWS),
+                   &job, sizeof(job))
+        else:
+            job.scratch = scratch_of(tree, 3 * tree.requests * tree.width)
+            launch(BEST_FIRST_LARGE, queue, tree.requests, 32, &job, sizeof(job))
         return tree
     check_range(&v, "candidates", batch, 0, TS_MAX_TOKEN, "a token")
     for request in range(tree.requests):
@@ -130,7 +144,8 @@ cdef inline void grow(ts_best_first_job job, int64_t request, Tree tree) noexcep
     cdef int64_t* entries = <int64_t*>(lines + job.lines)
     cdef int64_t best, parent, rank, size = 1, depth = 0, opened = 0
     tokens[0], branches[0] = ts_integer(&job.root, request), Branch(0, 0, 0)
-    while size <= job.nodes:
+    cdef int64_t nodes = min(job.nodes, ts_integer(&job.budget, request))
+    while size <= nodes:
         if depth == opened < job.lines:
             lines[depth] = read_line(&job, request, depth, entries + 2 * job.top_k * depth)
             opened += 1

@@ -4,7 +4,10 @@ from libc.stdint cimport INT32_MAX, int64_t
 
 from treespec.capi cimport TREESPEC_ROW_LIMIT
 from treespec.core._arrays cimport HOST, UNBATCHED, View, new_array, place_of, requests_in, view_any
-from treespec.core._checks cimport Extent, span_of, whole_number
+from treespec.core._checks cimport Extent, Span, overlap, span_of, whole_number
+from treespec.core._tensors cimport mark_written
+
+import numpy as np
 
 from treespec.core._places import NUMPY, Foreign, device_name
 
@@ -12,7 +15,8 @@ from treespec.core._places import NUMPY, Foreign, device_name
 cdef class Block:
     """A few int64 fields of shape [..., width] and one of shape [...], in one allocation.
 
-    Callers can write to the fields, so no code may trust their values as indices.
+    A view is some requests of another block. Callers can write to the fields, so no code may trust
+    their values as indices.
     """
 
     cdef int allocate(self, object place, int64_t batch, int64_t width, int planes) except -1:
@@ -34,8 +38,9 @@ cdef class Block:
             self.totals = storage[planes * requests * width:]
         self.place, self.device, self.storage = place, v.device, storage
         self.batch, self.requests, self.width = batch, requests, width
-        self.data, self.span = <int64_t*>v.data, span_of(&v)
-        self.fields = [None] * (planes + 1)
+        self.data, self.span, self.plane = <int64_t*>v.data, span_of(&v), requests * width
+        self.plane_count, self.total_data = planes, self.data + planes * self.plane
+        self.fields, self.is_numpy = [None] * (planes + 1), place is NUMPY
         return 0
 
     cdef int allocate_like(self, object width, object batch, object like, int planes) except -1:
@@ -46,10 +51,46 @@ cdef class Block:
             planes,
         )
 
+    cdef Block view(self, Block view, object index):
+        """Makes `view` one request of this batch, or a slice of them."""
+        cdef int64_t start, stop
+        if self.batch == UNBATCHED:
+            raise TypeError(f"only a batch can be indexed, and this {type(self).__name__} is not")
+        if isinstance(index, slice):
+            start, stop, step = index.indices(self.requests)
+            if step != 1:
+                raise ValueError(f"a slice of a batch must have step 1, got {step}")
+            view.batch = view.requests = max(0, stop - start)
+        else:
+            start = whole_number(index, "index", -INT32_MAX, INT32_MAX)
+            if not -self.requests <= start < self.requests:
+                raise IndexError(f"index must be within the batch of {self.requests}, got {start}")
+            start, view.batch, view.requests = start + self.requests * (start < 0), UNBATCHED, 1
+        if self.device == HOST:
+            view.planes = self.planes[:, start:start + view.requests]
+            view.totals = self.totals[start:start + view.requests]
+        view.whole, view.first = self.owner(), self.first + start
+        view.place, view.device, view.storage = self.place, self.device, self.storage
+        view.plane, view.plane_count, view.span = self.plane, self.plane_count, self.span
+        view.data, view.total_data = self.data + start * self.width, self.total_data + start
+        view.width, view.is_numpy = self.width, self.is_numpy
+        view.fields = [None] * len(self.fields)
+        return view
+
+    cdef Block owner(self):
+        return self if self.whole is None else self.whole
+
     cdef int copy_to(self, Block copy, object place) except -1:
         """Copies through the host, and so waits for a device."""
-        storage = place.upload(self.place.download(self.storage).copy())
-        return copy.adopt(place, storage, self.batch, self.width, len(self.fields) - 1)
+        words = self.place.download(self.storage)
+        if self.whole is None:
+            words = words.copy()
+        else:
+            own = slice(self.first, self.first + self.requests)
+            planes, totals = np.split(words, [self.plane_count * self.plane])
+            planes = planes.reshape(self.plane_count, self.whole.requests, self.width)
+            words = np.append(planes[:, own], totals[own])
+        return copy.adopt(place, place.upload(words), self.batch, self.width, self.plane_count)
 
     cdef object field(self, int index):
         if self.fields is None:
@@ -57,23 +98,51 @@ cdef class Block:
         if self.fields[index] is not None:
             return self.fields[index]
         shape = () if self.batch == UNBATCHED else (self.batch,)
-        start = index * self.requests * self.width
-        if index == len(self.fields) - 1:
-            view = self.storage[start:].reshape(shape)
-        else:
-            view = self.storage[start:start + self.requests * self.width]
-            view = view.reshape((*shape, self.width))
-        view = self.place.export(view)
-        if not isinstance(self.place, Foreign):  # whose import may be a copy
+        shape += (self.width,) * (index < self.plane_count)
+        is_copy = isinstance(self.place, Foreign)  # as its import may be
+        if self.whole is None or is_copy:
+            length = self.width if index < self.plane_count else 1
+            start = index * self.plane + self.first * length
+            view = self.storage[start:start + self.requests * length].reshape(shape)
+            view = self.place.export(view)
+        else:  # A part of the whole's, so that autograd sees one tensor.
+            view = self.whole.field(index)[self.first:self.first + self.requests].reshape(shape)
+        if not is_copy:
             self.fields[index] = view
         return view
 
+    cdef int mark_fields_written(self) except -1:
+        for field in self.fields if self.whole is None else self.whole.fields:
+            if field is not None:
+                mark_written(field)
+        return 0
+
+    cdef Span span_of_field(self, int index) noexcept:
+        if index == self.plane_count:
+            return Span(<char*>self.total_data, <char*>(self.total_data + self.requests))
+        cdef int64_t* start = self.data + index * self.plane
+        return Span(<char*>start, <char*>(start + self.requests * self.width))
+
+    cdef bint touches(self, Span span) noexcept:
+        cdef int index
+        for index in range(self.plane_count + 1):
+            if overlap(self.span_of_field(index), span):
+                return True
+        return False
+
     cdef int64_t* grow_scratch(self, int64_t words) except NULL:
         cdef View v
-        array = new_array(NUMPY if self.device == HOST else self.place, (words + 1,), "int64", &v)
-        # Outgrown scratch stays: a captured graph or another thread may still be using it.
-        self.scratches = [*(self.scratches or ()), array]
-        self.scratch, self.scratch_words = <int64_t*>v.data, words + 1
+        cdef Block owner = self.owner()
+        if owner.scratches is None:
+            owner.scratches = {}
+        # Scratch outlives its view, and stays when outgrown: a graph or a thread may still use it.
+        arrays = owner.scratches.setdefault((self.first, self.requests), [])
+        if arrays:
+            view_any(arrays[len(arrays) - 1], "scratch", &v)
+        if not arrays or v.shape[0] <= words:
+            holder = NUMPY if self.device == HOST else self.place
+            arrays.append(new_array(holder, (words + 1,), "int64", &v))
+        self.scratch, self.scratch_words = <int64_t*>v.data, v.shape[0]
         return self.scratch
 
     cdef int mismatch(self, str name, Extent extent) except -1:
@@ -104,3 +173,8 @@ def copy_like(array, like):
     """A NumPy array in the library and on the device of `like`."""
     place = place_like(like)
     return place.export(place.upload(array))
+
+
+def packed(Block block not None):
+    """All fields of a new result as one flat array, in their order."""
+    return block.place.export(block.storage)

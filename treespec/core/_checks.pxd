@@ -26,14 +26,14 @@ cdef extern from *:
 cdef int64_t whole_number(object value, str name, int64_t low, int64_t high) except? -1
 cdef int one_of(object value, str name, tuple options) except -1
 cdef object integer_per_request(
-    object value, str name, int device, int64_t batch, uint64_t high, ts_value* out)
+    object value, str name, int device, int64_t batch, uint64_t high, ts_value* out, int64_t low=*)
 cdef object real_per_request(object value, str name, int device, int64_t batch, ts_value* out)
 
 cdef int64_t batch_of(const View* v, str name, int axes, str layout) except -2
 cdef int64_t check_width(int64_t width, str name) except -1
 cdef int wrong_device(const View* v, str name, int device) except -1
 cdef int wrong_extent(const View* v, str name, Extent extent) except -1
-cdef int check_writable(const View* v, str name) except -1
+cdef int take_for_writing(object owner, const View* v, str name) except -1
 cdef int check_range(
     const View* v, str name, int64_t batch, int64_t low, int64_t high, str what) except -1
 cdef int bad_entry(

@@ -4,8 +4,10 @@ Only the values inside a device array go unchecked, because reading them would w
 """
 
 from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.object cimport PyObject_IsInstance
 from libc.stdint cimport UINT64_MAX, int64_t, uint64_t
 from libc.stdlib cimport llabs
+from numpy cimport PyArray_Check, import_array
 
 from treespec.capi cimport TREESPEC_ROW_LIMIT
 from treespec.core._arrays cimport (
@@ -30,11 +32,19 @@ from treespec.core._jobs cimport (
     ts_real,
     ts_value,
 )
+from treespec.core._tensors cimport is_torch, mark_written
 
 import operator
 from numbers import Real
 
 from treespec.core._places import device_name
+
+import_array()
+
+
+cdef bint is_real(object value) except -1:
+    """Asking `Real` runs Python code. Cython's own isinstance would lose a Ctrl-C in there."""
+    return not (PyArray_Check(value) or is_torch(value)) and PyObject_IsInstance(value, Real)
 
 
 cdef object as_int(object value, str name):
@@ -85,8 +95,9 @@ cdef int per_request(const View* v, str name, int device, int64_t batch, ts_valu
 
 
 cdef object integer_per_request(
-    object value, str name, int device, int64_t batch, uint64_t high, ts_value* out
+    object value, str name, int device, int64_t batch, uint64_t high, ts_value* out, int64_t low=0
 ):
+    """`low` is 0 or less."""
     cdef View v
     cdef int64_t request, number
     cdef int overflow = 0
@@ -96,11 +107,11 @@ cdef object integer_per_request(
         out.integer = PyLong_AsLongLongAndOverflow(value, &overflow)
         if not overflow and out.integer >= 0 and <uint64_t>out.integer <= high:
             return None
-    if value is None or isinstance(value, (Real, str)):
+    if value is None or isinstance(value, str) or is_real(value):
         value = as_int(value, name)
-        if not 0 <= value <= high:
-            raise ValueError(f"{name} must be in 0..{high}, got {shown(value)}")
-        out.integer = <int64_t><uint64_t>value
+        if not low <= value <= high:
+            raise ValueError(f"{name} must be in {low}..{high}, got {shown(value)}")
+        out.integer = <int64_t>value if value < 0 else <int64_t><uint64_t>value
         return None
 
     owner = view_integers(value, name, &v)
@@ -110,9 +121,9 @@ cdef object integer_per_request(
     if high != UINT64_MAX or v.dtype != TS_UINT64:
         for request in range(requests_in(batch) if v.ndim else 1):
             number = ts_integer(out, request)
-            if number < 0 or <uint64_t>number > high:
+            if number < low or v.dtype == TS_UINT64 if number < 0 else <uint64_t>number > high:
                 where = f"{name}[{request}]" if v.ndim else name
-                raise ValueError(f"{where} must be in 0..{high}, got {exact(number, v.dtype)}")
+                raise ValueError(f"{where} must be in {low}..{high}, got {exact(number, v.dtype)}")
     if v.ndim == 0:
         out.integer = ts_integer(out, 0)
         out.data = NULL
@@ -123,7 +134,7 @@ cdef object real_per_request(object value, str name, int device, int64_t batch, 
     cdef View v
     out.data = NULL
     out.stride = 0
-    if type(value) is float or (isinstance(value, Real) and not isinstance(value, bool)):
+    if type(value) is float or (is_real(value) and not isinstance(value, bool)):
         try:
             out.real = value
         except OverflowError:
@@ -187,12 +198,12 @@ cdef bint repeats_memory(const View* v) noexcept nogil:
     return False
 
 
-cdef int check_writable(const View* v, str name) except -1:
+cdef int take_for_writing(object owner, const View* v, str name) except -1:
     if not v.writable:
-        raise ValueError(f"{name} must be writable, got a read-only array")
+        raise ValueError(f"{name} must be writable, got a read-only, immutable or negated array")
     if repeats_memory(v):
         raise ValueError(f"{name} must be writable, got a view whose elements share memory")
-    return 0
+    return mark_written(owner)
 
 
 cdef object exact(int64_t number, int64_t dtype):
@@ -245,7 +256,7 @@ cdef object result_array(object out, str name, object place, Extent extent, int 
     if v.dtype != dtype:
         raise TypeError(f"{name} must be {name_of(dtype)}, got {dtype_of(owner, v)}")
     check_extent(v, name, extent)
-    check_writable(v, name)
+    take_for_writing(owner, v, name)
     return owner
 
 

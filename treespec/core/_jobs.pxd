@@ -6,10 +6,11 @@ from libc.stdint cimport int64_t, uint64_t
 cdef extern from "treespec/detail/jobs.h" nogil:
     enum:
         TS_MAX_DIMS, TS_CACHE_LAYOUTS, TS_FEW_ARRAYS, TS_MANY_ARRAYS, TS_LISTED_END_TOKENS
+        TS_STACKED_TREES, TS_CHUNKS, TS_SHARED_ROWS
     enum:
         TS_INT8, TS_INT16, TS_INT32, TS_INT64, TS_UINT8, TS_UINT16, TS_UINT32, TS_UINT64
         TS_FLOAT16, TS_BFLOAT16, TS_FLOAT32, TS_FLOAT64, TS_BOOL, TS_OTHER
-    const int64_t TS_MAX_TOKEN
+    const int64_t TS_MAX_TOKEN, TS_MAX_PAGE
 
     ctypedef struct ts_array:
         char* data
@@ -41,6 +42,11 @@ cdef extern from "treespec/detail/jobs.h" nogil:
         ts_tree out
         ts_array tokens, parents
 
+    ctypedef struct ts_stack_job:
+        ts_tree out
+        int64_t first, count
+        ts_tree trees[TS_STACKED_TREES]
+
     ctypedef struct ts_accepted_job:
         ts_accepted out
         ts_array rows, tokens
@@ -64,6 +70,12 @@ cdef extern from "treespec/detail/jobs.h" nogil:
         ts_array out
         ts_value position
 
+    ctypedef struct ts_slots_job:
+        ts_tree tree
+        ts_array out, table
+        ts_value past
+        int64_t pages, page_size
+
     ctypedef struct ts_mask_job:
         ts_tree tree
         ts_array out, padding
@@ -84,6 +96,9 @@ cdef extern from "treespec/detail/jobs.h" nogil:
         ts_array draft
         int64_t replacement, traversal
 
+    ctypedef struct ts_survey:
+        pass
+
     ctypedef struct ts_fill_job:
         ts_tree out
         ts_array candidates
@@ -97,7 +112,7 @@ cdef extern from "treespec/detail/jobs.h" nogil:
     ctypedef struct ts_best_first_job:
         ts_tree out
         ts_array candidates, logprobs
-        ts_value root
+        ts_value root, budget
         int64_t lines, top_k, nodes
         int64_t* scratch
 
@@ -116,7 +131,7 @@ cdef extern from "treespec/detail/jobs.h" nogil:
     ctypedef struct ts_unpack_job:
         ts_array values, rows, out
         ts_slab slab
-        int64_t requests, width, beam_count, beam_length
+        int64_t requests, width, beam_count, beam_length, clears
 
     ctypedef struct ts_cache_layout:
         ts_slab slab
@@ -150,6 +165,8 @@ cdef extern from "treespec/detail/jobs.h" nogil:
     bint ts_is_end_token(const ts_truncate_job* job, int64_t token)
     int64_t ts_limited_count(const ts_truncate_job* job, int64_t request)
     void ts_truncate_entry(const ts_truncate_job* job, int64_t request, int64_t i, int64_t count)
+    void ts_stack_row(const ts_stack_job* job, int64_t index, int64_t row)
+    int64_t ts_chunk_count(int64_t tokens)
     void ts_fill_row(const ts_fill_job* job, int64_t request, int64_t row)
     int64_t ts_cost(const ts_array* logprobs, int64_t request, int64_t i, int64_t j)
     int64_t ts_add_cost(int64_t a, int64_t b)
@@ -165,10 +182,6 @@ cdef extern from "treespec/detail/gil.h":
 
 cdef inline bint is_token(int64_t value) noexcept nogil:
     return ts_below(value, TS_MAX_TOKEN + 1)
-
-
-cdef inline bytes job_bytes(const void* job, size_t size):
-    return (<const char*>job)[:size]
 
 
 cdef inline int threads_for(int64_t items, int most) noexcept nogil:

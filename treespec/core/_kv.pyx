@@ -1,7 +1,7 @@
 """Keeping the accepted rows of a KV cache."""
 
 from libc.stdint cimport INT64_MAX, int64_t, uint64_t, uintptr_t
-from libc.stdlib cimport free, malloc
+from libc.stdlib cimport free, malloc, qsort
 from libc.string cimport memcmp, memcpy, memset
 
 from treespec.core._accepted cimport ROWS, Accepted, accepted_fields, as_accepted
@@ -12,9 +12,10 @@ from treespec.core._arrays cimport (
     indexed,
     left_out,
     shape_of,
-    view_any,
     view_integers,
+    view_stored,
 )
+from treespec.core._block cimport holds_any
 from treespec.core._checks cimport (
     ABSENT,
     MAX_POSITION,
@@ -22,12 +23,12 @@ from treespec.core._checks cimport (
     bad_entry,
     check_device,
     check_extent,
-    check_writable,
     entry_name,
     integer_per_request,
     overlap,
     span_of,
     span_of_value,
+    take_for_writing,
     whole_number,
 )
 from treespec.core._jobs cimport (
@@ -45,18 +46,40 @@ from treespec.core._jobs cimport (
     ts_slot_of,
     ts_slot_offset,
 )
+from treespec.core._launch cimport Queue, any_torch, launch, lists_torch, queue_for
 from treespec.core._slabs cimport copy_slab, describe_slab, slab_units
 from treespec.core._tree cimport extent_of
+from treespec.cuda._driver cimport Kernel
+
+from treespec.core._overlaps import share_elements, stand_in
+
+cdef Kernel COMPACT = Kernel("kv.compact")
+cdef Kernel COMPACT_MANY = Kernel("kv_many.compact")
+
+
+cdef extern from *:
+    const uint64_t GOLDEN "0x9E3779B97F4A7C15ull"  # spreads the bits of a hash
 
 
 cdef enum:
     STACK_ARRAYS = 192  # more arrays than this are described on the heap
     NO_AXIS = -100
+    KNOWN_SETS = 61
 
 
 cdef struct Cache:
     char* data  # null for an array that has nothing to move
+    Span span
     ts_cache_layout layout
+
+
+cdef struct Placed:
+    Span span
+    int64_t index
+
+
+# Hashes of the latest sets of arrays that were found apart. An engine passes the same every step.
+cdef uint64_t known_apart[KNOWN_SETS]
 
 
 # A kernel's parameter, of which kv.cu takes the first TS_FEW_ARRAYS arrays.
@@ -125,6 +148,7 @@ cdef int compact(
     cdef list owners = []
     flatten(cache, owners, 0)
     cdef int64_t index, count = len(owners), slots = INT64_MAX
+    cdef uint64_t digest = 1 + TS_MAX_DIMS + axis + 256 * page_axis
     cdef Cache* caches = on_stack
     if count > STACK_ARRAYS:
         caches = <Cache*>malloc(count * sizeof(Cache))
@@ -135,16 +159,20 @@ cdef int compact(
             try:
                 if isinstance(owners[index], (int, float)):
                     raise TypeError("cache must be arrays, as a list cannot change in place")
-                owners[index] = view_any(owners[index], "cache", &v)
+                owners[index] = view_stored(owners[index], "cache", &v)
+                take_for_writing(owners[index], &v, "cache")
                 describe(&caches[index], &v, accepted, job.slots.data == NULL, page_axis, axis)
-                if overlap(span_of(&v), accepted.span) or overlap(span_of(&v), indices):
+                if holds_any(accepted, caches[index].span) or overlap(caches[index].span, indices):
                     raise ValueError("cache must not share memory with the other arguments")
             except (TypeError, ValueError) as error:
                 if count > 1:
                     error.args = (f"{error} (array {index} of {count})",)
                 raise
-            slots = min(slots, caches[index].layout.slots)
+            slots, digest = min(slots, caches[index].layout.slots), mixed_with(digest, &v)
         drop_repeats(caches, count)
+        if count > 1 and known_apart[digest % KNOWN_SETS] != digest:
+            check_unshared(caches, cache, count)
+            known_apart[digest % KNOWN_SETS] = digest
         if accepted.device == HOST:
             check_slots(accepted, job, slots)
             move_on_host(accepted, job, caches, count)
@@ -152,8 +180,8 @@ cdef int compact(
             if job.slots.data == NULL and job.past.data == NULL and job.past.integer >= slots:
                 raise ValueError(
                     f"past must be below the cache's {slots} slots, got {job.past.integer}")
-            owners.append(index_owner)
-            move_on_device(accepted, job, caches, count, owners)
+            queue = queue_for(accepted, any_torch(index_owner) or lists_torch(owners))
+            move_on_device(accepted, job, caches, count, queue)
     finally:
         if caches != on_stack:
             free(caches)
@@ -171,7 +199,6 @@ cdef int describe(
 ) except -1:
     cdef ts_cache_layout* layout = &cache.layout
     check_device(v, "cache", accepted.device)
-    check_writable(v, "cache")
     axis = find_axis(v, axis)
     cdef unsigned int outer_axes = 1u << axis
     layout.slots = layout.page_size = v.shape[axis]
@@ -191,6 +218,7 @@ cdef int describe(
         outer_axes |= 1
         layout.request_stride = v.strides[0]
     describe_slab(&layout.slab, v, v, outer_axes)
+    cache.span = span_of(v)
     cache.data = v.data if slab_units(&layout.slab) else NULL
     return 0
 
@@ -206,7 +234,7 @@ cdef void drop_repeats(Cache* caches, int64_t count) noexcept nogil:
     cdef int64_t index, earlier
     memset(seen, 0, sizeof(seen))
     for index in range(count):
-        bit = <uintptr_t>caches[index].data * 0x9E3779B97F4A7C15ULL >> 50
+        bit = <uintptr_t>caches[index].data * GOLDEN >> 50
         for earlier in range(index if seen[bit >> 6] >> (bit & 63) & 1 else 0):
             if caches[earlier].data == caches[index].data and same_layout(
                 &caches[earlier].layout, &caches[index].layout
@@ -214,6 +242,54 @@ cdef void drop_repeats(Cache* caches, int64_t count) noexcept nogil:
                 caches[index].data = NULL
                 break
         seen[bit >> 6] |= 1ULL << (bit & 63)
+
+
+cdef inline uint64_t mixed_with(uint64_t digest, const View* v) noexcept nogil:
+    cdef uint64_t own = <uintptr_t>v.data * 31 + v.itemsize
+    cdef int axis
+    for axis in range(v.ndim):
+        own = own * GOLDEN + (<uint64_t>v.shape[axis] << 37 ^ <uint64_t>v.strides[axis])
+    digest = (digest ^ own) * GOLDEN
+    return digest ^ digest >> 29
+
+
+cdef int by_start(const void* a, const void* b) noexcept nogil:
+    cdef const char* first = (<const Placed*>a).span.start
+    cdef const char* second = (<const Placed*>b).span.start
+    return (first > second) - (first < second)
+
+
+cdef int check_unshared(const Cache* caches, cache, int64_t count) except -1:
+    """Arrays may interleave, as one tensor's keys and values do. A shared part would move twice."""
+    cdef int64_t at, later, index, moving = 0
+    cdef bytearray memory = bytearray(count * sizeof(Placed))
+    cdef Placed* placed = <Placed*><char*>memory
+    cdef list arrays = []
+    for index in range(count):
+        if caches[index].data and caches[index].span.start < caches[index].span.end:
+            placed[moving].span, placed[moving].index = caches[index].span, index
+            moving += 1
+    qsort(placed, moving, sizeof(Placed), by_start)
+    for at in range(moving):
+        for later in range(at + 1, moving):
+            if placed[later].span.start >= placed[at].span.end:
+                break
+            if not arrays:
+                flatten(cache, arrays, 0)
+                arrays = [stand_in(layout_of(array)) for array in arrays]
+            pair = sorted((placed[at].index, placed[later].index))
+            if pair[1] >= len(arrays) or share_elements(arrays[pair[0]], arrays[pair[1]]):
+                raise ValueError(
+                    f"cache must hold arrays that are the same or apart, but arrays {pair[0]} and "
+                    f"{pair[1]} share a part")
+    return 0
+
+
+cdef tuple layout_of(array):
+    cdef View v
+    view_stored(array, "cache", &v)
+    strides = tuple([v.strides[axis] for axis in range(v.ndim)])
+    return <uintptr_t>v.data, v.itemsize, shape_of(&v), strides
 
 
 cdef inline int64_t path_length(Accepted accepted, int64_t request) noexcept nogil:
@@ -276,37 +352,35 @@ cdef int move_on_host(
 
 
 cdef int move_on_device(
-    Accepted accepted, const ts_compact_job* job, const Cache* caches, int64_t count, list operands
+    Accepted accepted, const ts_compact_job* job, const Cache* caches, int64_t count, Queue queue
 ) except -1:
     """One launch, unless there are more arrays or layouts than its parameters hold."""
     cdef Parameters parameters
-    cdef ts_compact_job* launch = &parameters.job
+    cdef ts_compact_job* listed = &parameters.job
     cdef int64_t index = 0, layout, layouts
-    memcpy(launch, job, sizeof(ts_compact_job))
-    launch.accepted = accepted_fields(accepted)
+    memcpy(listed, job, sizeof(ts_compact_job))
+    listed.accepted = accepted_fields(accepted)
     while index < count:
-        launch.arrays = launch.tiles = layouts = 0
-        while index < count and launch.arrays < TS_MANY_ARRAYS:
+        listed.arrays = listed.tiles = layouts = 0
+        while index < count and listed.arrays < TS_MANY_ARRAYS:
             if caches[index].data:
                 layout = 0
                 while layout < layouts and not same_layout(
-                    &launch.layouts[layout], &caches[index].layout
+                    &listed.layouts[layout], &caches[index].layout
                 ):
                     layout += 1
                 if layout == TS_CACHE_LAYOUTS:
                     break
                 layouts = max(layouts, layout + 1)
-                launch.layouts[layout] = caches[index].layout
-                launch.tiles = max(
-                    launch.tiles, ts_ceil_div(slab_units(&launch.layouts[layout].slab), 128))
-                parameters.arrays[launch.arrays] = ts_cache_array(caches[index].data, layout)
-                launch.arrays += 1
+                listed.layouts[layout] = caches[index].layout
+                listed.tiles = max(
+                    listed.tiles, ts_ceil_div(slab_units(&listed.layouts[layout].slab), 128))
+                parameters.arrays[listed.arrays] = ts_cache_array(caches[index].data, layout)
+                listed.arrays += 1
             index += 1
-        few = launch.arrays <= TS_FEW_ARRAYS
+        few = listed.arrays <= TS_FEW_ARRAYS
         size = sizeof(ts_compact_job) + sizeof(ts_cache_array) * (
             TS_FEW_ARRAYS if few else TS_MANY_ARRAYS)
-        accepted.place.launch(
-            "kv.compact" if few else "kv_many.compact",
-            launch.arrays * accepted.requests * launch.tiles, 128,
-            (<const char*>&parameters)[:size], operands)
+        launch(COMPACT if few else COMPACT_MANY, queue,
+               listed.arrays * accepted.requests * listed.tiles, 128, &parameters, size)
     return 0

@@ -12,6 +12,7 @@ from treespec.core._arrays cimport (
     left_out,
     view_any,
 )
+from treespec.core._block cimport check_outside
 from treespec.core._checks cimport (
     ABSENT,
     MAX_POSITION,
@@ -33,7 +34,6 @@ from treespec.core._jobs cimport (
     TS_INT32,
     TS_INT64,
     TS_OTHER,
-    job_bytes,
     threads_for,
     ts_add,
     ts_address,
@@ -50,7 +50,13 @@ from treespec.core._jobs cimport (
     ts_set_int64,
     ts_slot_visible,
 )
+from treespec.core._launch cimport any_torch, launch, queue_for
 from treespec.core._tree cimport DEPTHS, PARENTS, Tree, as_tree, extent_of, tree_fields
+from treespec.cuda._driver cimport Kernel
+
+cdef Kernel POSITION_IDS = Kernel("masks.position_ids")
+cdef Kernel BIT_MASK = Kernel("masks.bit_mask")
+cdef Kernel ATTENTION_MASK = Kernel("masks.attention_mask")
 
 
 cdef enum:
@@ -72,7 +78,7 @@ def position_ids(tree, position=0, *, out=None):
     owner = integer_per_request(
         position, "position", checked.device, checked.batch, MAX_POSITION, &job.position)
     result = result_array(out, "out", checked.place, extent_of(checked), TS_INT64, &v)
-    check_apart(span_of(&v), checked.span, "tree")
+    check_outside(checked, span_of(&v), "tree")
     check_apart(span_of(&v), span_of_value(&job.position, checked.requests), "position")
     job.out = indexed(&v, checked.batch)
     if checked.device == HOST:
@@ -81,9 +87,8 @@ def position_ids(tree, position=0, *, out=None):
         ts_restore_gil(state)
     else:
         job.tree = tree_fields(checked)
-        checked.place.launch(
-            "masks.position_ids", ts_ceil_div(checked.requests * checked.width, 256), 256,
-            job_bytes(&job, sizeof(job)), (owner, result))
+        launch(POSITION_IDS, queue_for(checked, any_torch(owner, result)),
+               ts_ceil_div(checked.requests * checked.width, 256), 256, &job, sizeof(job))
     return checked.place.export(result) if out is None else out
 
 
@@ -97,12 +102,12 @@ def bit_mask(tree, *, out=None):
     cdef View v
     cdef Extent extent = extent_of(checked, ts_ceil_div(checked.width, 32))
     result = result_array(out, "out", checked.place, extent, TS_INT32, &v)
-    check_apart(span_of(&v), checked.span, "tree")
-    write_bit_mask(checked, indexed(&v, checked.batch), (result,))
+    check_outside(checked, span_of(&v), "tree")
+    write_bit_mask(checked, indexed(&v, checked.batch), any_torch(result))
     return checked.place.export(result) if out is None else out
 
 
-cdef int write_bit_mask(Tree tree, ts_array out, operands) except -1:
+cdef int write_bit_mask(Tree tree, ts_array out, bint with_torch) except -1:
     """`out` has a word for each 32 rows. A narrower dtype takes each word's low bits."""
     cdef ts_rows_job job
     cdef int64_t words = ts_ceil_div(tree.width, 32)
@@ -113,8 +118,8 @@ cdef int write_bit_mask(Tree tree, ts_array out, operands) except -1:
         ts_restore_gil(state)
     else:
         job.tree = tree_fields(tree)
-        tree.place.launch("masks.bit_mask", ts_ceil_div(tree.requests * tree.width, 8), 8 * 32,
-                          job_bytes(&job, sizeof(job)), operands)
+        launch(BIT_MASK, queue_for(tree, with_torch), ts_ceil_div(tree.requests * tree.width, 8),
+               8 * 32, &job, sizeof(job))
     return 0
 
 
@@ -144,7 +149,7 @@ def attention_mask(
 
     cdef int code = mask_dtype(dtype, out, &job)
     result = result_array(out, "out", checked.place, extent_of(checked, job.columns), code, &v)
-    check_apart(span_of(&v), checked.span, "tree")
+    check_outside(checked, span_of(&v), "tree")
     check_apart(span_of(&v), span_of_value(&job.past, checked.requests), "past")
     if padding_mask is not None:
         check_apart(span_of(&v), span_of(&padding), "padding_mask")
@@ -160,10 +165,9 @@ def attention_mask(
         job.tree = tree_fields(checked)
         job.tiles = min(ts_ceil_div(MASK_BLOCKS, rows),
                         ts_ceil_div(job.columns * job.itemsize, TILE_BYTES))
-        checked.place.launch(
-            "masks.attention_mask", rows * job.tiles,
-            threads_for(job.columns * job.itemsize // 16, 256), job_bytes(&job, sizeof(job)),
-            (past_owner, padding_owner, result))
+        launch(ATTENTION_MASK, queue_for(checked, any_torch(past_owner, padding_owner, result)),
+               rows * job.tiles, threads_for(job.columns * job.itemsize // 16, 256),
+               &job, sizeof(job))
     return checked.place.export(result) if out is None else out
 
 

@@ -1,15 +1,19 @@
 """Places: an array library and a device. With `_arrays`, the only code that tells them apart."""
 
 import sys
-from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from treespec.cuda._launcher import import_cupy, launch
+from treespec.cuda._launcher import import_cupy
 
 HOST = -1
+# In the order of the TS_ codes.
+DTYPES = (
+    *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
+    *("float16", "bfloat16", "float32", "float64", "bool", "another dtype"),
+)
 
 
 class Place:
@@ -39,13 +43,6 @@ class Place:
 
     def stream(self) -> int:
         raise TypeError("the host has no CUDA stream")
-
-    def launch(
-        self, kernel: str, blocks: int, threads: int, job: bytes, operands: Iterable[Any] = ()
-    ) -> None:
-        """Runs a kernel on the current stream: torch's, if any operand is a torch tensor."""
-        owner = _place(TorchCuda, self.device) if any(map(is_tensor, operands)) else self
-        launch(kernel, blocks, threads, job, self.device, owner.stream())
 
 
 class TorchHost(Place):

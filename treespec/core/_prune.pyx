@@ -5,7 +5,7 @@ from libc.string cimport memset
 
 from treespec.capi cimport TREESPEC_ROW_LIMIT
 from treespec.core._arrays cimport HOST, View, indexed, view_floats
-from treespec.core._block cimport scratch_of
+from treespec.core._block cimport check_outside, check_unshared, scratch_of
 from treespec.core._checks cimport (
     ABSENT,
     Extent,
@@ -20,7 +20,8 @@ from treespec.core._checks cimport (
 from treespec.core._jobs cimport (
     TS_FLOAT32,
     TS_INT64,
-    job_bytes,
+    TS_SHARED_ROWS,
+    threads_for,
     ts_add_cost,
     ts_below,
     ts_cost,
@@ -31,6 +32,7 @@ from treespec.core._jobs cimport (
     ts_set_int64,
     ts_tree,
 )
+from treespec.core._launch cimport any_torch, launch, queue_for
 from treespec.core._logprobs cimport check_logprobs
 from treespec.core._tree cimport (
     PARENTS,
@@ -42,8 +44,12 @@ from treespec.core._tree cimport (
     split_out,
     tree_fields,
 )
+from treespec.cuda._driver cimport Kernel
 
 from treespec.core._results import Pruned
+
+cdef Kernel PRUNE = Kernel("candidates.prune")
+cdef Kernel PRUNE_LARGE = Kernel("candidates.prune_large")
 
 
 cdef extern from *:
@@ -79,20 +85,24 @@ def prune(tree, logprobs, *, nodes, budget=None, out=None):
     cdef Extent extent = Extent(source.device, source.batch, 1 + most, ABSENT)
     cdef Tree kept = result_tree(out_tree, "out.tree", source.place, extent)
     rows = result_array(out_rows, "out.rows", source.place, extent, TS_INT64, &written)
-    check_apart(kept.span, source.span, "tree")
-    check_apart(kept.span, span_of(&scores), "logprobs")
-    check_apart(span_of(&written), source.span, "tree")
+    check_unshared(kept, source, "tree")
+    check_outside(kept, span_of(&scores), "logprobs")
+    check_outside(source, span_of(&written), "tree")
     check_apart(span_of(&written), span_of(&scores), "logprobs")
-    check_apart(span_of(&written), kept.span, "its own tree")
-    check_apart(kept.span, span_of_value(&job.budget, source.requests), "budget")
+    check_outside(kept, span_of(&written), "its own tree")
+    check_outside(kept, span_of_value(&job.budget, source.requests), "budget")
     check_apart(span_of(&written), span_of_value(&job.budget, source.requests), "budget")
     job.logprobs, job.rows = indexed(&scores, source.batch), indexed(&written, source.batch)
 
     if source.device != HOST:
         job.tree, job.out = tree_fields(source), tree_fields(kept)
-        job.scratch = scratch_of(kept, source.requests * source.width)
-        source.place.launch("candidates.prune", source.requests, 32, job_bytes(&job, sizeof(job)),
-                            (owner, budget_owner, kept.storage, rows))
+        queue = queue_for(source, any_torch(owner, budget_owner, kept.storage, rows))
+        if source.width <= TS_SHARED_ROWS:
+            launch(PRUNE, queue, source.requests, threads_for(source.width, TS_SHARED_ROWS),
+                   &job, sizeof(job))
+        else:
+            job.scratch = scratch_of(kept, source.requests * source.width)
+            launch(PRUNE_LARGE, queue, source.requests, 32, &job, sizeof(job))
     else:
         for request in range(source.requests):
             check_logprobs(&job.logprobs, source.batch, request, ABSENT,

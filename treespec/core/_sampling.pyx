@@ -3,13 +3,12 @@
 from libc.math cimport INFINITY
 from libc.stdint cimport INT64_MAX, UINT64_MAX, int64_t, uint64_t
 
-from treespec.core._accepted cimport Accepted
+from treespec.core._accepted cimport MOST_ROWS_AT_ONCE, Accepted
 from treespec.core._arrays cimport HOST, View, indexed, left_out, view_floats
-from treespec.core._block cimport scratch_of
+from treespec.core._block cimport check_outside, scratch_of
 from treespec.core._checks cimport (
     ABSENT,
     MAX_POSITION,
-    check_apart,
     check_extent,
     entry_name,
     integer_per_request,
@@ -18,7 +17,17 @@ from treespec.core._checks cimport (
     span_of,
     span_of_value,
 )
-from treespec.core._jobs cimport job_bytes, threads_for, ts_real, ts_sample_job, ts_value
+from treespec.core._jobs cimport (
+    TS_CHUNKS,
+    threads_for,
+    ts_ceil_div,
+    ts_chunk_count,
+    ts_real,
+    ts_sample_job,
+    ts_survey,
+    ts_value,
+)
+from treespec.core._launch cimport Queue, any_torch, launch, queue_for
 from treespec.core._scan cimport (
     BAD_DRAFT,
     BAD_LOGITS,
@@ -35,11 +44,24 @@ from treespec.core._walk cimport (
     prepare,
     run_rule,
     staging_words,
+    unflatten,
     view_logits,
     walk,
 )
+from treespec.cuda._driver cimport Kernel
 
 import numpy as np
+
+cdef Kernel WALK_SAMPLED = Kernel("sampling.walk_sampled")
+cdef Kernel WALK_REJECTION = Kernel("sampling.walk_rejection")
+cdef Kernel FIND_TOPS = Kernel("sampling.find_tops")
+cdef Kernel WEIGH_CHUNKS = Kernel("sampling.weigh_chunks")
+cdef Kernel DRAW_ROWS = Kernel("sampling.draw_rows")
+cdef Kernel WALK_DRAWN = Kernel("sampling.walk_drawn")
+
+
+cdef enum:
+    LONG_ROW = 2048  # logits; a shorter row is not worth more launches
 
 
 def accept_sampled(
@@ -49,16 +71,17 @@ def accept_sampled(
 
     This is exact for any tree. A token's random number depends on `seed` and on the token's own
     position alone, so a seed gives the same text with any tree or none. `position` is the root's.
-    Every setting is a scalar or one per request, and a temperature of 0 is greedy.
+    Every setting is a scalar or one per request. A temperature of 0 is greedy, and a `top_k` of 0
+    or -1 is off.
     """
     cdef Tree checked = as_tree(tree, "tree")
     cdef View v
     cdef ts_sample_job job
-    owners = [view_logits(checked, logits, &v)]
+    owner = view_logits(checked, logits, &v)
     cdef Accepted accepted = prepare(checked, &v, "logits", out, &job.walk)
-    owners += read_settings(accepted, &job, seed, position, temperature, top_k, top_p, min_p)
     job.draft = left_out()
-    return run(checked, accepted, &job, "sampling.walk_sampled", owners)
+    return run(checked, accepted, &job, any_torch(owner), seed, position, temperature, top_k, top_p,
+               min_p)
 
 
 def accept_rejection(
@@ -77,11 +100,12 @@ def accept_rejection(
     if not isinstance(replacement, (bool, np.bool_)):
         raise TypeError(f"replacement must be True or False, got {type(replacement).__name__}")
     job.traversal = one_of(method, "method", ("tokenwise", "traversal"))
-    owners = [view_logits(checked, logits, &v), view_floats(draft_probs, "draft_probs", &draft)]
+    owner = view_logits(checked, logits, &v)
+    draft_owner = view_floats(draft_probs, "draft_probs", &draft)
+    unflatten(checked, &draft, 2)
     cdef Accepted accepted = prepare(checked, &v, "logits", out, &job.walk)
     check_extent(&draft, "draft_probs", extent_of(checked, job.walk.vocabulary))
-    check_apart(accepted.span, span_of(&draft), "draft_probs")
-    owners += read_settings(accepted, &job, seed, position, temperature, top_k, top_p, min_p)
+    check_outside(accepted, span_of(&draft), "draft_probs")
     job.draft = indexed(&draft, checked.batch)
     job.replacement = bool(replacement)
     # The host takes one request at a time, after the space where it stages its results.
@@ -89,25 +113,31 @@ def accept_rejection(
     cdef int64_t requests = min(1, checked.requests) if checked.device == HOST else checked.requests
     cdef int64_t words = requests * checked.width * visit_words()
     job.walk.scratch = scratch_of(accepted, start + words) + start
-    return run(checked, accepted, &job, "sampling.walk_rejection", owners)
+    return run(checked, accepted, &job, any_torch(owner, draft_owner), seed, position, temperature,
+               top_k, top_p, min_p)
 
 
-cdef list read_settings(
-    Accepted out, ts_sample_job* job, seed, position, temperature, top_k, top_p, min_p
+cdef Accepted run(
+    Tree tree, Accepted out, ts_sample_job* job, bint with_torch, seed, position, temperature,
+    top_k, top_p, min_p,
 ):
     if job.walk.vocabulary > max_vocabulary():
         raise ValueError(
             f"logits may have at most {max_vocabulary()} tokens, got {job.walk.vocabulary}")
-    return [
-        out.storage,
-        read_integer(seed, "seed", out, UINT64_MAX, &job.seed),
-        read_integer(position, "position", out, MAX_POSITION, &job.position),
-        read_integer(top_k, "top_k", out, INT64_MAX, &job.top_k),
-        read_real(temperature, "temperature", out, &job.temperature, is_temperature,
-                  "finite and at least 0"),
-        read_real(top_p, "top_p", out, &job.top_p, is_top_p, "above 0 and at most 1"),
-        read_real(min_p, "min_p", out, &job.min_p, is_min_p, "from 0 to 1"),
-    ]
+    seed = read_integer(seed, "seed", out, 0, UINT64_MAX, &job.seed)
+    position = read_integer(position, "position", out, 0, MAX_POSITION, &job.position)
+    top_k = read_integer(top_k, "top_k", out, -1, INT64_MAX, &job.top_k)
+    temperature = read_real(
+        temperature, "temperature", out, &job.temperature, is_temperature, "finite and at least 0")
+    top_p = read_real(top_p, "top_p", out, &job.top_p, is_top_p, "above 0 and at most 1")
+    min_p = read_real(min_p, "min_p", out, &job.min_p, is_min_p, "from 0 to 1")
+    if tree.device == HOST:
+        run_on_host(tree, out, job)
+    else:
+        with_torch |= any_torch(out.storage, seed, position, top_k)
+        with_torch |= any_torch(temperature, top_p, min_p)
+        run_on_device(tree, out, job, queue_for(tree, with_torch))
+    return out
 
 
 cdef bint is_temperature(double value) noexcept:
@@ -122,9 +152,11 @@ cdef bint is_min_p(double value) noexcept:
     return 0 <= value <= 1
 
 
-cdef object read_integer(value, str name, Accepted out, uint64_t high, ts_value* setting):
-    owner = integer_per_request(value, name, out.device, out.batch, high, setting)
-    check_apart(out.span, span_of_value(setting, out.requests), name)
+cdef object read_integer(
+    value, str name, Accepted out, int64_t low, uint64_t high, ts_value* setting
+):
+    owner = integer_per_request(value, name, out.device, out.batch, high, setting, low)
+    check_outside(out, span_of_value(setting, out.requests), name)
     return owner
 
 
@@ -134,7 +166,7 @@ cdef object read_real(
 ):
     cdef int64_t request
     owner = real_per_request(value, name, out.device, out.batch, setting)
-    check_apart(out.span, span_of_value(setting, out.requests), name)
+    check_outside(out, span_of_value(setting, out.requests), name)
     for request in range(1 if setting.data == NULL else out.requests if out.device == HOST else 0):
         if not is_valid(ts_real(setting, request)):
             where = f"{name}[{request}]" if setting.data else name
@@ -142,14 +174,28 @@ cdef object read_real(
     return owner
 
 
-cdef Accepted run(Tree tree, Accepted out, const ts_sample_job* job, str kernel, list owners):
-    if tree.device != HOST:
-        tree.place.launch(kernel, tree.requests, threads_for(job.walk.vocabulary // 8, 512),
-                          job_bytes(job, sizeof(job[0])), owners)
-        return out
+cdef int run_on_device(Tree tree, Accepted out, ts_sample_job* job, Queue queue) except -1:
+    """A row's draw depends only on its depth, so a small batch draws all of its rows at once."""
+    cdef int64_t rows = tree.requests * tree.width, vocabulary = job.walk.vocabulary
+    cdef int threads = threads_for(ts_ceil_div(vocabulary, 8), TS_CHUNKS)
+    cdef size_t size = sizeof(ts_sample_job)
+    if job.draft.data:
+        return launch(WALK_REJECTION, queue, tree.requests, threads, job, size)
+    if rows > MOST_ROWS_AT_ONCE or vocabulary < LONG_ROW:
+        return launch(WALK_SAMPLED, queue, tree.requests, threads, job, size)
+    job.walk.scratch = scratch_of(out, rows * sizeof(ts_survey) // 8)
+    job.walk.parts = ts_ceil_div(ts_chunk_count(vocabulary), 8)
+    launch(FIND_TOPS, queue, rows * job.walk.parts, 8 * 32, job, size)
+    if job.top_k.data or not 0 < job.top_k.integer < vocabulary:
+        launch(WEIGH_CHUNKS, queue, rows * job.walk.parts, 8 * 32, job, size)
+    launch(DRAW_ROWS, queue, rows, threads, job, size)
+    return launch(WALK_DRAWN, queue, tree.requests, 32, job, size)
+
+
+cdef int run_on_host(Tree tree, Accepted out, const ts_sample_job* job) except -1:
     cdef Stop stop = run_rule(tree, out, sample_request, job, 4 * job.walk.vocabulary)
     if stop.token >= 0:
-        return out
+        return 0
     name = "logits" if stop.token == BAD_LOGITS else "draft_probs"
     where = entry_name(name, tree.batch, stop.request, stop.row, ABSENT)
     if stop.token == BAD_LOGITS:

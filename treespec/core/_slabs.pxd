@@ -54,5 +54,11 @@ cdef inline void copy_slab(const ts_slab* slab, char* target, const char* source
                source + ts_run_offset(slab, slab.source, run), slab.run_bytes)
 
 
+cdef inline void clear_slab(const ts_slab* slab, char* target) noexcept nogil:
+    cdef int64_t run
+    for run in range(slab.runs if slab.run_bytes else 0):
+        memset(target + ts_run_offset(slab, slab.target, run), 0, slab.run_bytes)
+
+
 cdef inline int64_t slab_units(const ts_slab* slab) noexcept nogil:
     return slab.runs * (slab.run_bytes // slab.unit)

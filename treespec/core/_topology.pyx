@@ -11,12 +11,12 @@ from treespec.core._arrays cimport (
     view_any,
     view_integers,
 )
+from treespec.core._block cimport check_outside
 from treespec.core._checks cimport (
     ABSENT,
     Extent,
     bad_entry,
     batch_of,
-    check_apart,
     check_width,
     integer_per_request,
     one_of,
@@ -26,7 +26,6 @@ from treespec.core._checks cimport (
 from treespec.core._jobs cimport (
     TS_MAX_TOKEN,
     is_token,
-    job_bytes,
     ts_ceil_div,
     ts_fill_job,
     ts_fill_row,
@@ -34,12 +33,16 @@ from treespec.core._jobs cimport (
     ts_release_gil,
     ts_restore_gil,
 )
+from treespec.core._launch cimport any_torch, launch, queue_for
 from treespec.core._tree cimport Tree, padded_width, result_tree, tree_fields
+from treespec.cuda._driver cimport Kernel
 
 import numpy as np
 
 from treespec.core._choices import MAX_CHOICE, read_choices, sort_rows
 from treespec.core._drawing import draw_rows
+
+cdef Kernel FILL = Kernel("candidates.fill")
 
 
 cdef enum:
@@ -112,8 +115,8 @@ cdef class Topology:
         place = place_of(candidates, &v)
         cdef int64_t width = padded_width(self.width, out)
         cdef Tree tree = result_tree(out, "out", place, Extent(v.device, batch, width, ABSENT))
-        check_apart(tree.span, span_of(&v), "candidates")
-        check_apart(tree.span, span_of_value(&job.root, tree.requests), "root")
+        check_outside(tree, span_of(&v), "candidates")
+        check_outside(tree, span_of_value(&job.root, tree.requests), "root")
 
         cdef const int64_t* rows = &self.rows[0, 0] if v.device == HOST else uploaded(self, place)
         job.out, job.candidates, job.size = tree_fields(tree), indexed(&v, batch), self.width
@@ -122,8 +125,8 @@ cdef class Topology:
         if v.device == HOST:
             fill_on_host(job, batch)
         else:
-            place.launch("candidates.fill", ts_ceil_div(tree.requests * width, 256), 256,
-                         job_bytes(&job, sizeof(job)), (owner, root_owner, tree.storage))
+            launch(FILL, queue_for(tree, any_torch(owner, root_owner)),
+                   ts_ceil_div(tree.requests * width, 256), 256, &job, sizeof(job))
         return tree
 
     def __eq__(self, other):

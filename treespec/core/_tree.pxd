@@ -10,7 +10,7 @@ cdef enum:
 
 
 cdef class Tree(Block):
-    cdef int take_scratch(self, tuple operands) except -1
+    cdef int take_scratch(self, bint with_torch) except -1
 
 
 cdef Tree result_tree(object out, str name, object place, Extent extent)
@@ -44,6 +44,5 @@ cdef inline Extent extent_of(Block block, int64_t columns=ABSENT) noexcept:
 
 
 cdef inline ts_tree tree_fields(Tree tree) noexcept nogil:
-    cdef int64_t plane = tree.requests * tree.width
-    return ts_tree(tree.data, tree.data + plane, tree.data + 2 * plane, tree.data + 3 * plane,
+    return ts_tree(tree.data, tree.data + tree.plane, tree.data + 2 * tree.plane, tree.total_data,
                    tree.requests, tree.width)

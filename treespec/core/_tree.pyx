@@ -2,8 +2,9 @@
 
 from libc.stdint cimport int64_t
 
+from treespec.capi cimport TREESPEC_ROW_LIMIT
 from treespec.core._arrays cimport HOST, UNBATCHED, View, indexed, left_out, place_of, view_integers
-from treespec.core._block cimport Block, check_fits, place_like
+from treespec.core._block cimport Block, check_unshared, holds_any, place_like, take_as_out
 from treespec.core._checks cimport (
     ABSENT,
     Extent,
@@ -11,24 +12,32 @@ from treespec.core._checks cimport (
     batch_of,
     check_extent,
     check_width,
-    overlap,
     span_of,
+    whole_number,
 )
 from treespec.core._jobs cimport (
     TS_INT64,
     TS_MAX_TOKEN,
+    TS_STACKED_TREES,
     is_token,
-    job_bytes,
+    threads_for,
     ts_array,
     ts_assign_job,
     ts_below,
     ts_get,
     ts_release_gil,
     ts_restore_gil,
+    ts_stack_job,
+    ts_stack_row,
 )
+from treespec.core._launch cimport any_torch, launch, queue_for
+from treespec.cuda._driver cimport Kernel
 
 from treespec.core._drawing import draw_rows
 from treespec.core._places import NUMPY, device_name
+
+cdef Kernel ASSIGN_TREE = Kernel("tree.assign_tree")
+cdef Kernel STACK = Kernel("tree.stack")
 
 
 cdef class Tree(Block):
@@ -57,30 +66,46 @@ cdef class Tree(Block):
         cdef ts_assign_job job
         tree.allocate_like(width, batch, like, TREE_PLANES)
         job.tokens = job.parents = left_out()
-        run_assign(tree, &job, ())
+        run_assign(tree, &job, False)
         return tree
+
+    @staticmethod
+    def stack(trees, *, width=None, out=None):
+        """A batch of these single trees, padded to `width`, or else to the widest or to `out`.
+
+        >>> Tree.stack([Tree([5], [0]), Tree([6, 7], [0, 0])]).parents.tolist()
+        [[0, 1], [0, 0]]
+        """
+        if not isinstance(trees, (list, tuple)):
+            raise TypeError(f"trees must be a list or a tuple, got {type(trees).__name__}")
+        return stack_trees(tuple(trees), width, out)
+
+    def __getitem__(self, index):
+        """One request of a batch, or a slice of them, as a view. It may serve as ``out=``."""
+        return as_tree(self, "tree").view(Tree.__new__(Tree), index)
 
     def assign(self, tokens, parents):
         """Refills this tree in place, and returns it."""
         cdef View token_view, parent_view
         cdef ts_assign_job job
         as_tree(self, "tree")
-        owners = (view_integers(tokens, "tokens", &token_view),
-                  view_integers(parents, "parents", &parent_view))
+        token_owner = view_integers(tokens, "tokens", &token_view)
+        parent_owner = view_integers(parents, "parents", &parent_view)
         job.tokens = source_field(self, TOKENS, &token_view, "tokens")
         job.parents = source_field(self, PARENTS, &parent_view, "parents")
         if self.device == HOST:
             check_rows(self, &job.tokens, &job.parents)
-        run_assign(self, &job, owners)
+        self.mark_fields_written()
+        run_assign(self, &job, self.device != HOST and any_torch(token_owner, parent_owner))
         return self
 
-    cdef int take_scratch(self, tuple operands) except -1:
+    cdef int take_scratch(self, bint with_torch) except -1:
         """Assigns the tokens and parents that lie, already checked, in the scratch."""
         cdef ts_assign_job job
         job.tokens = job.parents = own_field(self, TOKENS)
         job.tokens.data = <char*>self.scratch
         job.parents.data = <char*>(self.scratch + self.requests * self.width)
-        return run_assign(self, &job, operands)
+        return run_assign(self, &job, with_torch)
 
     def to(self, like):
         """A copy in the library and on the device of `like`. Changing device waits for it."""
@@ -93,7 +118,7 @@ cdef class Tree(Block):
             return copy
         copy.allocate(place, self.batch, self.width, TREE_PLANES)
         job.tokens, job.parents = own_field(self, TOKENS), own_field(self, PARENTS)
-        run_assign(copy, &job, (self.storage,))
+        run_assign(copy, &job, any_torch(self.storage))
         return copy
 
     def validate(self):
@@ -140,6 +165,43 @@ cdef class Tree(Block):
         return "\n".join([f"request {index}\n{text}" for index, text in enumerate(drawings)])
 
 
+cdef Tree stack_trees(tuple trees, width, out):
+    cdef ts_stack_job job
+    cdef Tree tree, stacked
+    cdef int64_t at, request, row, widest = 1
+    cdef bint with_torch = False
+    if not trees:
+        raise ValueError("trees must hold at least one tree, got none")
+    cdef Tree leading = as_tree(trees[0], "each of trees")
+    for at in range(len(trees)):
+        tree = as_tree(trees[at], "each of trees")
+        if tree.batch != UNBATCHED or tree.device != leading.device:
+            tree.mismatch(f"trees[{at}]", Extent(leading.device, UNBATCHED, tree.width, ABSENT))
+        widest = max(widest, tree.width)
+        with_torch |= tree.device != HOST and any_torch(tree.storage)
+    if width is None:
+        widest = padded_width(widest, out)
+    else:
+        widest = whole_number(width, "width", widest, TREESPEC_ROW_LIMIT)
+    stacked = result_tree(
+        out, "out", leading.place, Extent(leading.device, len(trees), widest, ABSENT))
+    for at in range(len(trees) if out is not None else 0):
+        check_unshared(stacked, <Tree>trees[at], "trees")
+
+    job.out = tree_fields(stacked)
+    for at in range(0, len(trees), TS_STACKED_TREES):
+        job.first, job.count = at, min(TS_STACKED_TREES, len(trees) - at)
+        for request in range(job.count):
+            job.trees[request] = tree_fields(<Tree>trees[at + request])
+        if stacked.device != HOST:
+            launch(STACK, queue_for(stacked, with_torch), job.count, threads_for(widest, 256),
+                   &job, sizeof(job))
+        for request in range(job.count if stacked.device == HOST else 0):
+            for row in range(widest):
+                ts_stack_row(&job, request, row)
+    return stacked
+
+
 cdef Tree on_host(Tree tree):
     cdef Tree copy = Tree.__new__(Tree)
     as_tree(tree, "tree").copy_to(copy, NUMPY)
@@ -155,7 +217,7 @@ cdef Tree result_tree(object out, str name, object place, Extent extent):
     cdef Tree tree
     if out is not None:
         tree = as_tree(out, name)
-        check_fits(tree, name, extent)
+        take_as_out(tree, name, extent)
     else:
         tree = Tree.__new__(Tree)
         tree.allocate(place, extent.batch, extent.rows, TREE_PLANES)
@@ -164,7 +226,7 @@ cdef Tree result_tree(object out, str name, object place, Extent extent):
 
 cdef ts_array own_field(Tree tree, int plane) noexcept:
     cdef ts_array array = left_out()
-    array.data = <char*>(tree.data + plane * tree.requests * tree.width)
+    array.data = <char*>(tree.data + plane * tree.plane)
     array.dtype = TS_INT64
     array.strides[0], array.strides[1] = 8 * tree.width, 8
     return array
@@ -174,7 +236,7 @@ cdef ts_array source_field(Tree tree, int plane, const View* v, str name) except
     """Checks an argument of `assign`, which may be the very field that it replaces."""
     check_extent(v, name, extent_of(tree))
     cdef ts_array given = indexed(v, tree.batch), own = own_field(tree, plane)
-    if overlap(tree.span, span_of(v)) and not (
+    if holds_any(tree, span_of(v)) and not (
         given.data == own.data
         and given.dtype == own.dtype
         and (tree.requests == 1 or given.strides[0] == own.strides[0])
@@ -210,11 +272,10 @@ cdef str expected_parent(int64_t row, int64_t size):
     return f"an earlier row, or {row} for padding"
 
 
-cdef int run_assign(Tree tree, ts_assign_job* job, tuple operands) except -1:
+cdef int run_assign(Tree tree, ts_assign_job* job, bint with_torch) except -1:
     if tree.device != HOST:
         job.out = tree_fields(tree)
-        tree.place.launch(
-            "tree.assign_tree", tree.requests, 32, job_bytes(job, sizeof(job[0])), operands)
+        launch(ASSIGN_TREE, queue_for(tree, with_torch), tree.requests, 32, job, sizeof(job[0]))
         return 0
     state = ts_release_gil(tree.requests * tree.width)
     for request in range(tree.requests):

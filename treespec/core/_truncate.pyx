@@ -4,9 +4,8 @@ from libc.stdint cimport INT64_MAX, int64_t
 
 from treespec.core._accepted cimport EMITTED, Accepted, accepted_fields, as_accepted, new_accepted
 from treespec.core._arrays cimport HOST, UNBATCHED, View, indexed, left_out, shape_of, view_integers
-from treespec.core._block cimport check_fits
+from treespec.core._block cimport check_outside, check_unshared, take_as_out
 from treespec.core._checks cimport (
-    check_apart,
     check_device,
     check_range,
     integer_per_request,
@@ -16,7 +15,6 @@ from treespec.core._checks cimport (
 from treespec.core._jobs cimport (
     TS_LISTED_END_TOKENS,
     TS_MAX_TOKEN,
-    job_bytes,
     ts_get,
     ts_is_end_token,
     ts_limited_count,
@@ -25,7 +23,11 @@ from treespec.core._jobs cimport (
     ts_truncate_entry,
     ts_truncate_job,
 )
+from treespec.core._launch cimport any_torch, launch, queue_for
 from treespec.core._tree cimport extent_of
+from treespec.cuda._driver cimport Kernel
+
+cdef Kernel TRUNCATE_ACCEPTED = Kernel("tree.truncate_accepted")
 
 
 def truncate(accepted, *, end_tokens=(), limit=None, out=None):
@@ -41,16 +43,18 @@ def truncate(accepted, *, end_tokens=(), limit=None, out=None):
     cdef Accepted cut = new_accepted(source) if out is None else as_accepted(out, "out")
     cdef ts_truncate_job job
     cdef int64_t request
-    check_fits(cut, "out", extent_of(source))
+    take_as_out(cut, "out", extent_of(source))
+    if cut.data != source.data:
+        check_unshared(cut, source, "a part of accepted")
     limit_owner = integer_per_request(
         source.width if limit is None else limit, "limit", source.device, source.batch, INT64_MAX,
         &job.limit)
-    check_apart(cut.span, span_of_value(&job.limit, source.requests), "limit")
+    check_outside(cut, span_of_value(&job.limit, source.requests), "limit")
     end_owner = read_end_tokens(end_tokens, cut, &job)
     job.source, job.out = accepted_fields(source), accepted_fields(cut)
     if source.device != HOST:
-        source.place.launch("tree.truncate_accepted", source.requests, 32,
-                            job_bytes(&job, sizeof(job)), (limit_owner, end_owner, cut.storage))
+        launch(TRUNCATE_ACCEPTED, queue_for(source, any_torch(limit_owner, end_owner, cut.storage)),
+               source.requests, 32, &job, sizeof(job))
         return cut
     state = ts_release_gil(<double>source.requests * source.width * (1 + job.end_count))
     for request in range(source.requests):
@@ -71,7 +75,7 @@ cdef object read_end_tokens(end_tokens, Accepted out, ts_truncate_job* job):
     if v.ndim != 1:
         raise ValueError(f"end_tokens must be tokens in a line, got shape {shape_of(&v)}")
     check_range(&v, "end_tokens", UNBATCHED, 0, TS_MAX_TOKEN, "a token")
-    check_apart(out.span, span_of(&v), "end_tokens")
+    check_outside(out, span_of(&v), "end_tokens")
     job.end_tokens, job.end_count = indexed(&v, UNBATCHED), v.shape[0]
     if v.device == HOST and out.device != HOST and job.end_count <= TS_LISTED_END_TOKENS:
         for i in range(job.end_count):

@@ -1,3 +1,6 @@
 from typing import Any
 
+from treespec.core._accepted import Accepted
+
+def gather_path(values: Any, accepted: Accepted, *, out: Any = None) -> Any: ...
 def unpack(values: Any, beam_rows: Any, *, out: Any = None) -> Any: ...

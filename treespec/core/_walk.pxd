@@ -12,8 +12,8 @@ from treespec.core._accepted cimport (
     new_accepted,
 )
 from treespec.core._arrays cimport UNBATCHED, View, indexed, shape_of, view_floats
-from treespec.core._block cimport check_fits, scratch_of
-from treespec.core._checks cimport check_apart, check_device, span_of
+from treespec.core._block cimport check_outside, scratch_of, take_as_out
+from treespec.core._checks cimport check_device, span_of
 from treespec.core._jobs cimport TS_MAX_TOKEN, ts_accept_job, ts_release_gil, ts_restore_gil
 from treespec.core._tree cimport PARENTS, TOKENS, Tree, extent_of, tree_fields
 
@@ -36,8 +36,8 @@ ctypedef int64_t (*Rule)(
 
 cdef inline Accepted prepare(Tree tree, const View* target, str name, out, ts_accept_job* job):
     cdef Accepted accepted = new_accepted(tree) if out is None else as_accepted(out, "out")
-    check_fits(accepted, "out", extent_of(tree))
-    check_apart(accepted.span, span_of(target), name)
+    take_as_out(accepted, "out", extent_of(tree))
+    check_outside(accepted, span_of(target), name)
     job.tree, job.out = tree_fields(tree), accepted_fields(accepted)
     job.target = indexed(target, tree.batch)
     job.vocabulary = target.shape[target.ndim - 1]
@@ -45,10 +45,22 @@ cdef inline Accepted prepare(Tree tree, const View* target, str name, out, ts_ac
     return accepted
 
 
+cdef inline void unflatten(Tree tree, View* v, int axes) noexcept:
+    """An engine may keep all requests' rows on one axis, and then has only that many `axes`."""
+    cdef int axis
+    if tree.batch == UNBATCHED or v.ndim != axes or v.shape[0] != tree.batch * tree.width:
+        return
+    for axis in reversed(range(axes)):
+        v.shape[axis + 1], v.strides[axis + 1] = v.shape[axis], v.strides[axis]
+    v.ndim, v.shape[0], v.shape[1] = axes + 1, tree.batch, tree.width
+    v.strides[0] *= tree.width
+
+
 cdef inline object view_logits(Tree tree, logits, View* v):
     cdef int first = tree.batch != UNBATCHED
     owner = view_floats(logits, "logits", v)
     check_device(v, "logits", tree.device)
+    unflatten(tree, v, 2)
     if (
         v.ndim != first + 2
         or (first and v.shape[0] != tree.batch)
@@ -56,7 +68,8 @@ cdef inline object view_logits(Tree tree, logits, View* v):
         or not 1 <= v.shape[first + 1] <= TS_MAX_TOKEN + 1
     ):
         rows = f"{tree.batch}, {tree.width}" if first else tree.width
-        raise ValueError(f"logits must have shape ({rows}, vocabulary), got {shape_of(v)}")
+        flat = f" or ({tree.batch * tree.width}, vocabulary)" * first
+        raise ValueError(f"logits must have shape ({rows}, vocabulary){flat}, got {shape_of(v)}")
     return owner
 
 

@@ -1,6 +1,8 @@
-"""Compiles the .cu files on first use and launches their kernels through CuPy."""
+"""Compiles the .cu files on first use and loads their kernels, through CuPy."""
 
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -11,7 +13,6 @@ import numpy as np
 from treespec._include import get_include
 
 SOURCES = Path(__file__).parent
-MAX_BLOCKS = 2**31 - 1
 
 
 def import_cupy() -> Any:
@@ -52,6 +53,15 @@ def _kernel(name: str, device: int) -> Any:
     return _module(file).get_function(function)
 
 
+@contextmanager
+def loaded(name: str, device: int) -> Iterator[int]:
+    """Gives the driver's handle of a kernel, while the context that holds it is current."""
+    cuda = import_cupy().cuda
+    with cuda.Device(device):
+        cuda.runtime.setDevice(device)  # A new thread has no context, even on device 0.
+        yield int(_kernel(name, device).kernel.ptr)
+
+
 @dataclass(frozen=True)
 class _StreamHandle:
     pointer: int
@@ -61,11 +71,7 @@ class _StreamHandle:
 
 
 def launch(name: str, blocks: int, threads: int, job: bytes, device: int, stream: int) -> None:
-    """Queues the kernel ``file.function`` on a stream. `job` is its one parameter, a struct."""
-    if blocks == 0:  # CuPy would run one block.
-        return
-    if blocks > MAX_BLOCKS:
-        raise ValueError(f"the call needs {blocks} CUDA blocks, and a launch takes {MAX_BLOCKS}")
+    """CuPy's own launch of ``file.function``. `job` is its one parameter, a struct."""
     cuda = import_cupy().cuda
     by_value = np.frombuffer(job, dtype=(np.void, len(job)))
     with cuda.Device(device):

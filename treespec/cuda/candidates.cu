@@ -29,8 +29,12 @@ struct Branch {
     Choice child;  // its best unused candidate: that token's own cost, and its rank
 };
 
-// A warp a request. Each step takes the best unused child of any row.
-TS_KERNEL(best_first, ts_best_first_job, 32) {
+TS_INLINE int64_t rows_to_grow(const ts_best_first_job &job, int64_t request) {
+    return 1 + ts_min(ts_integer(&job.budget, request), job.nodes);
+}
+
+// A warp a request, through global memory. Each step takes the best unused child of any row.
+TS_KERNEL(best_first_large, ts_best_first_job, 32) {
     const int64_t request = blockIdx.x;
     const Rows tree(job.out, request);
     Branch *branches = (Branch *)job.scratch + request * tree.width;
@@ -45,7 +49,7 @@ TS_KERNEL(best_first, ts_best_first_job, 32) {
         branches[0] = {0, first};
     }
     int64_t size = 1;
-    for (; size < tree.width; size++) {
+    for (const int64_t rows = rows_to_grow(job, request); size < rows; size++) {
         __syncwarp();
         const Choice best = warp_next(size, start, [&](int64_t row) {
             const int64_t own = branches[row].child.cost;
@@ -72,8 +76,18 @@ TS_INLINE int64_t warp_count_up_to(const int64_t *costs, int64_t count, int64_t 
     return found;
 }
 
-// A warp a request. It bisects for the cost of the last row to keep, then packs the rows.
-TS_KERNEL(prune, ts_prune_job, 32) {
+TS_INLINE int64_t rows_to_keep(const ts_prune_job &job, int64_t request, int64_t real) {
+    return 1 + ts_max(0, ts_min(ts_integer(&job.budget, request), ts_min(real, job.out.width) - 1));
+}
+
+TS_INLINE void end_pruned(const ts_prune_job &job, int64_t request, int64_t size) {
+    for (int64_t row = size + threadIdx.x; row < job.out.width; row += blockDim.x)
+        ts_set_int64(&job.rows, request, row, 0, -1);
+    Rows(job.out, request).pad(size);
+}
+
+// A warp a request, through global memory. It bisects for the last kept row's cost, then packs.
+TS_KERNEL(prune_large, ts_prune_job, 32) {
     const int64_t request = blockIdx.x;
     const Rows source(job.tree, request), kept(job.out, request);
     int64_t *costs = job.scratch + request * source.width;  // later, each kept row's new row
@@ -90,8 +104,7 @@ TS_KERNEL(prune, ts_prune_job, 32) {
         limit = ts_max(limit, cost);
         __syncwarp();
     }
-    const int64_t keep = 1 + ts_max(0, ts_min(ts_integer(&job.budget, request),
-                                              ts_min(real, kept.width) - 1));
+    const int64_t keep = rows_to_keep(job, request, real);
     limit = warp_reduce(limit, Max());
     for (int64_t low = 0; low < limit;) {
         const int64_t middle = low + (limit - low) / 2;
@@ -115,7 +128,93 @@ TS_KERNEL(prune, ts_prune_job, 32) {
         }
         size += __popc(staying), ties -= __popc(tied);
     }
-    for (int64_t row = size + lane(); row < kept.width; row += 32)
-        ts_set_int64(&job.rows, request, row, 0, -1);
-    kept.pad(size);
+    end_pruned(job, request, size);
+}
+
+// The usual sizes fit in shared memory. There a key is a cost above an index, so that keys are all
+// different, and ties go to the lower index.
+TS_INLINE int64_t keyed(int64_t cost, int index) { return cost * TS_SHARED_ROWS + index; }
+TS_INLINE int64_t cost_in(int64_t key) { return key / TS_SHARED_ROWS; }
+TS_INLINE int index_in(int64_t key) { return (int)(key % TS_SHARED_ROWS); }
+
+TS_INLINE int rank_among(const int64_t *keys, int count, int64_t own) {
+    int lower = 0;
+    for (int other = 0; other < count; other++) lower += keys[other] < own;
+    return lower;
+}
+
+// A block a request, a thread a row.
+TS_KERNEL(prune, ts_prune_job, TS_SHARED_ROWS) {
+    __shared__ int64_t costs[TS_SHARED_ROWS];
+    __shared__ int links[TS_SHARED_ROWS];
+    const int64_t request = blockIdx.x;
+    const Rows source(job.tree, request), kept(job.out, request);
+    const int row = threadIdx.x, parent = row < source.width ? (int)source.parent_of(row) : -1;
+    int64_t cost = parent >= 0 ? ts_cost(&job.logprobs, request, row, 0) : 0;
+    const int real = (int)block_reduce(row > 0 && parent < 0 ? row : source.width, Min());
+
+    // Each round doubles the ancestors that a row's cost covers.
+    for (int above = parent > 0 ? parent : 0, covered = 1; covered < real - 1; covered *= 2) {
+        costs[row] = cost, links[row] = above;
+        __syncthreads();
+        cost = ts_add_cost(cost, costs[above]), above = links[above];
+        __syncthreads();
+    }
+    costs[row] = keyed(cost, row);
+    __syncthreads();
+    const int64_t keep = rows_to_keep(job, request, real);
+    const bool stays = row < real && rank_among(costs, real, costs[row]) < keep;
+    const int place = links[row] = (int)block_scan(stays).before;
+    __syncthreads();
+    if (stays) {
+        kept.set(place, source.tokens[row], links[parent > 0 ? parent : 0], source.depths[row]);
+        ts_set_int64(&job.rows, request, place, 0, row);
+    }
+    end_pruned(job, request, keep);
+}
+
+// A block a request, which sorts the table's lines with a thread an entry. Each row depends on all
+// earlier ones, so one warp then grows the tree.
+TS_KERNEL(best_first, ts_best_first_job, TS_SHARED_ROWS) {
+    __shared__ int64_t table[TS_SHARED_ROWS];   // by line, sorted: a cost and a rank
+    __shared__ int64_t paths[TS_SHARED_ROWS];   // by row: its cost and its parent
+    __shared__ int64_t offers[TS_SHARED_ROWS];  // by row: its next child's cost, and itself
+    __shared__ int16_t entries[TS_SHARED_ROWS], nexts[TS_SHARED_ROWS];  // its own, and that child's
+    const int64_t request = blockIdx.x;
+    const Rows tree(job.out, request);
+    const int top_k = job.lines ? (int)job.top_k : 1, count = (int)job.lines * top_k;
+    const int at = threadIdx.x, line = at / top_k, rank = at % top_k;
+    if (at < count) paths[at] = keyed(ts_cost(&job.logprobs, request, line, rank), rank);
+    __syncthreads();
+    if (at < count) table[at - rank + rank_among(paths + at - rank, top_k, paths[at])] = paths[at];
+    __syncthreads();
+
+    const auto offer = [&](int row, int entry, bool exists) {
+        nexts[row] = (int16_t)entry;
+        offers[row] =
+            exists ? keyed(ts_add_cost(cost_in(paths[row]), cost_in(table[entry])), row) : HIGHEST;
+    };
+    int size = 1;
+    if (at == 0) paths[0] = 0, offer(0, 0, count > 0);
+    for (const int64_t rows = rows_to_grow(job, request); warp() == 0 && size < rows; size++) {
+        __syncwarp();
+        int64_t best = HIGHEST;
+        for (int row = lane(); row < size; row += 32) best = ts_min(best, offers[row]);
+        if ((best = warp_reduce(best, Min())) == HIGHEST) break;
+        const int parent = index_in(best), entry = nexts[parent];
+        const int next_line = (entry / top_k + 1) * top_k;
+        __syncwarp();
+        if (lane() == 1) paths[size] = best, entries[size] = (int16_t)entry;
+        if (lane() < 2)
+            offer(lane() ? size : parent, lane() ? next_line : entry + 1,
+                  lane() ? next_line < count : entry + 1 < next_line);
+    }
+    size = (int)block_reduce(size, Max());
+    __syncthreads();
+    if (at == 0) tree.set(0, ts_integer(&job.root, request), 0, 0);
+    for (int row = 1 + at; row < size; row += blockDim.x) {
+        const int depth = entries[row] / top_k, chosen = index_in(table[entries[row]]);
+        tree.set(row, ts_get(&job.candidates, request, depth, chosen), index_in(paths[row]), depth + 1);
+    }
+    tree.pad(size);
 }

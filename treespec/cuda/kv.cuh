@@ -3,12 +3,14 @@
 
 #include "slab.cuh"
 
+constexpr int MOVES = 4;
+
 template <int CAPACITY> struct Compaction : ts_compact_job {
     ts_cache_array caches[CAPACITY];
 };
 
 // A thread moves the same unit of every slot, in order. Rows ascend, so overlapping moves need no
-// barrier and no second buffer.
+// barrier and no second buffer. It loads a few units before it stores any, to wait for them once.
 TS_INLINE void move_rows(const ts_compact_job &job, const ts_cache_array *caches) {
     const int64_t width = job.accepted.width, at = blockIdx.x / job.tiles;
     const int64_t request = at % job.accepted.requests;
@@ -19,13 +21,24 @@ TS_INLINE void move_rows(const ts_compact_job &job, const ts_cache_array *caches
     char *data = cache.data + request * layout.request_stride +
                  unit_offset(layout.slab, layout.slab.source, unit);
     const int64_t count = ts_min(job.accepted.counts[request], width);
-    for (int64_t i = 0; i < count; i++) {
-        const int64_t row = job.accepted.rows[request * width + i];
-        if (row <= i || row >= width) continue;
-        const int64_t source = ts_slot_of(&job, request, row);
-        const int64_t target = ts_slot_of(&job, request, i);
-        if (ts_below(source, layout.slots) && ts_below(target, layout.slots))
-            copy_unit(layout.slab, data + ts_slot_offset(&layout, target),
-                      data + ts_slot_offset(&layout, source));
-    }
+    with_unit(layout.slab, [&](auto zero) {
+        using Unit = decltype(zero);
+        for (int64_t first = 1; first < count; first += MOVES) {
+            Unit values[MOVES] = {}, *targets[MOVES] = {};
+#pragma unroll
+            for (int move = 0; move < MOVES; move++) {
+                const int64_t i = first + move;
+                const int64_t row = i < count ? job.accepted.rows[request * width + i] : -1;
+                if (row <= i || row >= width) continue;
+                const int64_t source = ts_slot_of(&job, request, row);
+                const int64_t target = ts_slot_of(&job, request, i);
+                if (!ts_below(source, layout.slots) || !ts_below(target, layout.slots)) continue;
+                values[move] = *(const Unit *)(data + ts_slot_offset(&layout, source));
+                targets[move] = (Unit *)(data + ts_slot_offset(&layout, target));
+            }
+#pragma unroll
+            for (int move = 0; move < MOVES; move++)
+                if (targets[move]) *targets[move] = values[move];
+        }
+    });
 }

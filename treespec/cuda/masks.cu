@@ -1,4 +1,4 @@
-// Positions and attention masks.
+// Positions, slots and attention masks.
 #include "rows.cuh"
 
 // A thread a row.
@@ -7,6 +7,17 @@ TS_KERNEL(position_ids, ts_rows_job, 256) {
     if (request < job.tree.requests)
         ts_set_int64(&job.out, request, at % job.tree.width, 0,
                ts_add(ts_integer(&job.position, request), job.tree.depths[at]));
+}
+
+// A thread a row.
+TS_KERNEL(paged_slots, ts_slots_job, 256) {
+    const int64_t request = grid_thread() / job.tree.width, row = grid_thread() % job.tree.width;
+    if (request >= job.tree.requests) return;
+    const int64_t past = ts_integer(&job.past, request), token = ts_add(past, row);
+    const bool is_listed = past >= 0 && token >= 0 && token / job.page_size < job.pages;
+    const int64_t page = is_listed ? ts_get(&job.table, request, token / job.page_size, 0) : -1;
+    ts_set_int64(&job.out, request, row, 0,
+                 ts_below(page, TS_MAX_PAGE + 1) ? page * job.page_size + token % job.page_size : -1);
 }
 
 // A warp a row. It climbs the ancestors once, while each lane gathers one word of 32 at a time.

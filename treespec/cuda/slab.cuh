@@ -10,10 +10,11 @@ TS_INLINE int64_t unit_offset(const ts_slab &slab, const int64_t *strides, int64
     return ts_run_offset(&slab, strides, unit / per_run) + unit % per_run * slab.unit;
 }
 
-TS_INLINE void copy_unit(const ts_slab &slab, char *target, const char *source) {
-    if (slab.unit == 16) *(Vector<uint32_t> *)target = *(const Vector<uint32_t> *)source;
-    else if (slab.unit == 8) *(uint64_t *)target = *(const uint64_t *)source;
-    else if (slab.unit == 4) *(uint32_t *)target = *(const uint32_t *)source;
-    else if (slab.unit == 2) *(uint16_t *)target = *(const uint16_t *)source;
-    else *target = *source;
+// Calls `use` with a value of the type that is one unit wide.
+template <typename Use> TS_INLINE void with_unit(const ts_slab &slab, Use use) {
+    if (slab.unit == 16) use(Vector<uint32_t>{});
+    else if (slab.unit == 8) use(uint64_t{});
+    else if (slab.unit == 4) use(uint32_t{});
+    else if (slab.unit == 2) use(uint16_t{});
+    else use(uint8_t{});
 }

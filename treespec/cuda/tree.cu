@@ -19,6 +19,12 @@ TS_KERNEL(assign_tree, ts_assign_job, 32) {
     if (lane() == 0) *tree.size = size;
 }
 
+// A block a tree.
+TS_KERNEL(stack, ts_stack_job, 256) {
+    for (int64_t row = threadIdx.x; row < job.out.width; row += blockDim.x)
+        ts_stack_row(&job, blockIdx.x, row);
+}
+
 TS_KERNEL(assign_accepted, ts_accepted_job, 32) {
     const int64_t request = blockIdx.x, count = ts_integer(&job.counts, request);
     for (int64_t i = lane(); i < job.out.width; i += 32) {

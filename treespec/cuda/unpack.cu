@@ -1,4 +1,4 @@
-// From a tree's rows back to beams, a thread a unit.
+// From a tree's rows to beams or to a path, a thread a unit.
 #include "slab.cuh"
 
 TS_KERNEL(unpack, ts_unpack_job, 256) {
@@ -8,9 +8,13 @@ TS_KERNEL(unpack, ts_unpack_job, 256) {
     const int64_t request = token / job.beam_length / job.beam_count;
     if (request >= job.requests) return;
     const int64_t row = ts_get(&job.rows, request, beam, depth);
-    if (!ts_below(row, job.width)) return;
+    const bool is_row = ts_below(row, job.width);
+    if (!is_row && !job.clears) return;
     char *target = ts_address(&job.out, request, beam, depth);
-    const char *source = ts_address(&job.values, request, row, 0);
-    copy_unit(job.slab, target + unit_offset(job.slab, job.slab.target, unit),
-              source + unit_offset(job.slab, job.slab.source, unit));
+    const char *source = ts_address(&job.values, request, is_row ? row : 0, 0);
+    with_unit(job.slab, [&](auto value) {
+        using Unit = decltype(value);
+        if (is_row) value = *(const Unit *)(source + unit_offset(job.slab, job.slab.source, unit));
+        *(Unit *)(target + unit_offset(job.slab, job.slab.target, unit)) = value;
+    });
 }

@@ -13,6 +13,7 @@ from treespec.core._checks cimport (
     integer_per_request,
 )
 from treespec.core._jobs cimport TS_MAX_TOKEN
+from treespec.core._launch cimport lists_torch
 from treespec.formats._import cimport import_tree
 from treespec.formats._jobs cimport ts_import_job
 
@@ -27,14 +28,14 @@ def from_arctic(token_ids, parents, root, *, out=None):
     """
     cdef View v, above
     cdef ts_import_job job
-    owners = (view_integers(token_ids, "token_ids", &v), view_integers(parents, "parents", &above))
+    owners = [view_integers(token_ids, "token_ids", &v), view_integers(parents, "parents", &above)]
     cdef int64_t batch = batch_of(&v, "token_ids", 1, "nodes")
     cdef Extent extent = Extent(v.device, batch, v.shape[v.ndim - 1], ABSENT)
     check_extent(&above, "parents", extent)
     check_width(1 + extent.rows, "token_ids")
     check_range(&v, "token_ids", batch, 0, TS_MAX_TOKEN, "a token")
-    owners += (integer_per_request(root, "root", v.device, batch, TS_MAX_TOKEN, &job.root),)
+    owners.append(integer_per_request(root, "root", v.device, batch, TS_MAX_TOKEN, &job.root))
     job.given_tokens, job.given_parents = indexed(&v, batch), indexed(&above, batch)
     job.selected, job.nodes, job.top_k = left_out(), extent.rows, 0
-    return import_tree(&job, out, place_of(token_ids, &v), extent, owners, &job.given_parents,
-                       "parents", "-1 or an earlier node")
+    return import_tree(&job, out, place_of(token_ids, &v), extent, lists_torch(owners),
+                       &job.given_parents, "parents", "-1 or an earlier node")

@@ -5,7 +5,7 @@ from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memcpy, memset
 
 from treespec.core._arrays cimport HOST, UNBATCHED, View, indexed, shape_of, view_any
-from treespec.core._block cimport Block
+from treespec.core._block cimport Block, holds_any
 from treespec.core._checks cimport (
     ABSENT,
     MAX_POSITION,
@@ -19,8 +19,8 @@ from treespec.core._checks cimport (
 )
 from treespec.core._jobs cimport (
     TS_BOOL,
+    TS_OTHER,
     TS_UINT8,
-    job_bytes,
     ts_array,
     ts_below,
     ts_ceil_div,
@@ -30,7 +30,9 @@ from treespec.core._jobs cimport (
     ts_restore_gil,
     ts_value,
 )
+from treespec.core._launch cimport launch, lists_torch, queue_for
 from treespec.core._tree cimport PARENTS, Tree, tree_fields
+from treespec.cuda._driver cimport Kernel
 from treespec.formats._jobs cimport (
     TS_MAX_FLAT_MASK,
     ts_block_size,
@@ -40,6 +42,10 @@ from treespec.formats._jobs cimport (
     ts_links_job,
     ts_pack_byte,
 )
+
+cdef Kernel LINK_ROWS = Kernel("formats.link_rows")
+cdef Kernel FLAT_MASK = Kernel("formats.flat_mask")
+cdef Kernel PACK_FLAT_MASK = Kernel("formats.pack_flat_mask")
 
 
 cdef dict names_by_kind = {}
@@ -52,7 +58,7 @@ cdef class Export:
     cdef int read_lengths(self, seq_lens, ts_value* lengths) except -1:
         self.operands.append(integer_per_request(
             seq_lens, "seq_lens", self.source.device, self.source.batch, MAX_POSITION, lengths))
-        self.spans[1] = span_of_value(lengths, self.source.requests)
+        self.spans[0] = span_of_value(lengths, self.source.requests)
         return 0
 
     cdef int64_t given_size(self) except -2:
@@ -62,6 +68,14 @@ cdef class Export:
             return -1
         view_any(self.out[self.taken], "out", &v)
         return v.shape[0] if v.ndim else 0
+
+    cdef int given_dtype(self) except -1:
+        """That of the next array in `out`, or TS_OTHER."""
+        cdef View v
+        if self.out is None:
+            return TS_OTHER
+        view_any(self.out[self.taken], "out", &v)
+        return v.dtype
 
     cdef ts_array take(self, int dtype, Extent extent) except *:
         cdef View v
@@ -74,10 +88,12 @@ cdef class Export:
             self.taken, result_array(given, name, self.source.place, extent, dtype, &v))
         if not is_contiguous(&v):
             raise ValueError(f"{name} must be contiguous, got a view of shape {shape_of(&v)}")
-        self.spans[2 + self.taken] = span_of(&v)
-        for other in range(2 + self.taken):
-            if overlap(self.spans[other], span_of(&v)):
-                raise ValueError(f"{name} must not share memory with another array of the call")
+        self.spans[1 + self.taken] = span_of(&v)
+        cdef bint is_shared = holds_any(self.source, span_of(&v))
+        for other in range(1 + self.taken):
+            is_shared |= overlap(self.spans[other], span_of(&v))
+        if is_shared:
+            raise ValueError(f"{name} must not share memory with another array of the call")
         self.taken += 1
         cdef ts_array array = indexed(&v, extent.batch)
         if extent.batch == UNBATCHED:
@@ -87,10 +103,11 @@ cdef class Export:
     cdef ts_array table(self, int dtype, int64_t rows, int64_t columns=ABSENT) except *:
         return self.take(dtype, Extent(self.source.device, self.source.requests, rows, columns))
 
-    cdef ts_array flat(self, int dtype, int64_t each) except *:
+    cdef ts_array flat(self, int dtype, int64_t each, bint may_be_longer=False) except *:
         """One axis of `each` items a request, to be indexed by request and item."""
-        cdef ts_array array = self.take(
-            dtype, Extent(self.source.device, UNBATCHED, self.source.requests * each, ABSENT))
+        cdef int64_t given = self.given_size() if may_be_longer else 0
+        cdef int64_t size = max(self.source.requests * each, given)
+        cdef ts_array array = self.take(dtype, Extent(self.source.device, UNBATCHED, size, ABSENT))
         array.strides[0] = each * array.strides[1]
         return array
 
@@ -116,7 +133,8 @@ cdef class Export:
             job.size = needed
         if job.size < needed:
             raise ValueError(f"the mask must have {needed} elements or more, got {job.size}")
-        job.mask = <uint8_t*>self.take(TS_BOOL, Extent(device, UNBATCHED, job.size, ABSENT)).data
+        cdef int dtype = TS_UINT8 if self.given_dtype() == TS_UINT8 else TS_BOOL
+        job.mask = <uint8_t*>self.take(dtype, Extent(device, UNBATCHED, job.size, ABSENT)).data
         if not packed:
             return 0
 
@@ -139,7 +157,6 @@ cdef Export start_export(Block source, kind, out):
     if out is not None and not (isinstance(out, tuple) and len(out) == len(kind._fields)):
         raise TypeError(f"out must be a {kind.__name__}, got {type(out).__name__}")
     export.source, export.kind, export.out, export.operands = source, kind, out, []
-    export.spans[0] = source.span
     return export
 
 
@@ -164,8 +181,8 @@ cdef int write_links(Tree tree, ts_links_job* job, list operands) except -1:
     cdef int64_t request, row, parent
     job.tree = tree_fields(tree)
     if tree.device != HOST:
-        tree.place.launch(
-            "formats.link_rows", tree.requests, 32, job_bytes(job, sizeof(job[0])), operands)
+        launch(LINK_ROWS, queue_for(tree, lists_torch(operands)), tree.requests, 32,
+               job, sizeof(job[0]))
         return 0
     state = ts_release_gil(4 * tree.requests * tree.width)
     for request in range(tree.requests):
@@ -188,10 +205,10 @@ cdef int write_flat_mask(Tree tree, ts_flat_mask_job* job, list operands) except
         write_blocks(tree, job[0])
         ts_restore_gil(state)
         return 0
-    tree.place.launch("formats.flat_mask", blocks, 256, job_bytes(job, sizeof(job[0])), operands)
+    queue = queue_for(tree, lists_torch(operands))
+    launch(FLAT_MASK, queue, blocks, 256, job, sizeof(job[0]))
     if job.packed:
-        tree.place.launch(
-            "formats.pack_flat_mask", blocks, 256, job_bytes(job, sizeof(job[0])), operands)
+        launch(PACK_FLAT_MASK, queue, blocks, 256, job, sizeof(job[0]))
     return 0
 
 

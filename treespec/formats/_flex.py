@@ -11,17 +11,18 @@ def flex_mask_mod(tree: Tree, past: Any = 0) -> Callable[[Any, Any, Any, Any], A
     """A ``mask_mod(batch, head, query, key)`` for FlexAttention's `create_block_mask`.
 
     Queries are the tree's rows. Keys are `past` cached slots (a scalar, or one per request), then
-    the rows; any after those are hidden.
+    the rows; any after those are hidden. It holds a copy, so make a new one after refilling `tree`.
     """
     from torch.utils.dlpack import from_dlpack
 
-    pasts = from_dlpack(position_ids(tree, past))[..., 0].reshape(-1)
+    # The compiler takes only tensors that own their memory, and are no views.
+    pasts = from_dlpack(position_ids(tree, past))[..., 0].reshape(-1).clone()
     visible = from_dlpack(attention_mask(tree))
     batched, width = visible.ndim == 3, tree.width
-    visible = visible.reshape(-1, width, width)
+    visible = visible.reshape(-1, width, width).clone()
 
     def mask_mod(batch: Any, head: Any, query: Any, key: Any) -> Any:
-        request = batch if batched else 0
+        request = batch if batched else batch * 0
         row = key - pasts[request]
         in_tree = visible[request, query.clamp(max=width - 1), row.clamp(0, width - 1)]
         return (row < 0) | (in_tree & (row < width))

@@ -1,33 +1,10 @@
-# What the importers share: rows go into the tree's scratch, and Tree.assign takes them from there.
-
-from libc.stdint cimport int64_t
-
-from treespec.core._arrays cimport HOST
-from treespec.core._block cimport scratch_of
-from treespec.core._checks cimport ABSENT, Extent, bad_entry
-from treespec.core._jobs cimport job_bytes, ts_array, ts_ceil_div
-from treespec.core._tree cimport Tree, padded_width, result_tree
-from treespec.formats._jobs cimport ts_import_job, ts_import_row
+from treespec.core._checks cimport Extent
+from treespec.core._jobs cimport ts_array
+from treespec.core._tree cimport Tree
+from treespec.formats._jobs cimport ts_import_job
 
 
-cdef inline Tree import_tree(
-    ts_import_job* job, out, place, Extent extent, tuple operands, const ts_array* blamed, str name,
-    str expected,
-):
-    """A node without a parent is an error in `blamed`. A wider `out` is padded."""
-    cdef int64_t request, row
-    extent.rows = padded_width(1 + job.nodes, out)
-    cdef Tree tree = result_tree(out, "out", place, extent)
-    job.requests, job.width = tree.requests, tree.width
-    job.tokens = scratch_of(tree, 2 * tree.requests * tree.width)
-    job.parents = job.tokens + tree.requests * tree.width
-    if tree.device != HOST:
-        place.launch("formats.import_rows", ts_ceil_div(tree.requests * tree.width, 256), 256,
-                     job_bytes(job, sizeof(job[0])), (*operands, tree.storage))
-    for request in range(tree.requests if tree.device == HOST else 0):
-        for row in range(tree.width):
-            ts_import_row(job, request, row)
-            if job.parents[request * tree.width + row] < 0:
-                bad_entry(blamed, name, tree.batch, request, row - 1, ABSENT, expected)
-    tree.take_scratch(operands)
-    return tree
+cdef Tree import_tree(
+    ts_import_job* job, out, place, Extent extent, bint with_torch, const ts_array* blamed,
+    str name, str expected,
+)

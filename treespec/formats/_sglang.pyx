@@ -22,12 +22,13 @@ from treespec.core._jobs cimport (
     TS_UINT8,
     TS_UINT16,
     TS_UINT32,
-    job_bytes,
     ts_array,
     ts_set,
 )
+from treespec.core._launch cimport launch, lists_torch, queue_for
 from treespec.core._masks cimport write_bit_mask
 from treespec.core._tree cimport Tree, as_tree
+from treespec.cuda._driver cimport Kernel
 from treespec.formats._export cimport Export, start_export, write_flat_mask, write_links
 from treespec.formats._import cimport import_tree
 from treespec.formats._jobs cimport (
@@ -39,6 +40,8 @@ from treespec.formats._jobs cimport (
 )
 
 from treespec.formats._results import SGLangAccept, SGLangTree
+
+cdef Kernel SGLANG_ACCEPT = Kernel("formats.sglang_accept")
 
 
 def to_sglang(tree, seq_lens, *, mask="full", total=None, out=None):
@@ -70,7 +73,7 @@ def to_sglang(tree, seq_lens, *, mask="full", total=None, out=None):
         raise ValueError(f'mask="bits" takes a tree of at most 32 rows, got {width}')
     else:
         words = export.flat(
-            TS_UINT8 if width <= 8 else TS_UINT16 if width <= 16 else TS_UINT32, width)
+            TS_UINT8 if width <= 8 else TS_UINT16 if width <= 16 else TS_UINT32, width, True)
     links.positions = export.flat(TS_INT64, width)
     links.index, links.index_step = export.table(TS_INT64, width), width
     links.first_child = export.table(TS_INT64, width)
@@ -79,7 +82,7 @@ def to_sglang(tree, seq_lens, *, mask="full", total=None, out=None):
 
     write_links(checked, &links, export.operands)
     if mask == "bits":
-        write_bit_mask(checked, words, export.operands)
+        write_bit_mask(checked, words, lists_torch(export.operands))
     else:
         write_flat_mask(checked, &flat, export.operands)
     return export.result()
@@ -103,8 +106,8 @@ def to_sglang_accept(accepted, *, steps=None, out=None):
     job.predicts = export.flat(TS_INT32, checked.width)
     job.index, job.counts = export.table(TS_INT32, job.columns), export.flat(TS_INT32, 1)
     if checked.device != HOST:
-        checked.place.launch("formats.sglang_accept", checked.requests, 32,
-                             job_bytes(&job, sizeof(job)), export.operands)
+        launch(SGLANG_ACCEPT, queue_for(checked, lists_torch(export.operands)), checked.requests,
+               32, &job, sizeof(job))
         return export.result()
 
     check_fit(checked, job.columns)
@@ -140,9 +143,9 @@ def from_sglang(candidates, parent_list, selected_index, *, topk, out=None):
     cdef View v, above, selected
     cdef ts_import_job job
     job.top_k = whole_number(topk, "topk", 1, INT64_MAX)
-    owners = (view_integers(candidates, "candidates", &v),
+    owners = [view_integers(candidates, "candidates", &v),
               view_integers(parent_list, "parent_list", &above),
-              view_integers(selected_index, "selected_index", &selected))
+              view_integers(selected_index, "selected_index", &selected)]
     cdef int64_t batch = batch_of(&v, "candidates", 1, "N")
     job.nodes = check_width(v.shape[v.ndim - 1], "candidates") - 1
     batch_of(&above, "parent_list", 1, "parents")
@@ -153,5 +156,6 @@ def from_sglang(candidates, parent_list, selected_index, *, topk, out=None):
     check_range(&v, "candidates", batch, 0, TS_MAX_TOKEN, "a token")
     job.given_tokens, job.given_parents = indexed(&v, batch), indexed(&above, batch)
     job.selected = indexed(&selected, batch)
-    return import_tree(&job, out, place_of(candidates, &v), extent, owners, &job.selected,
-                       "selected_index", "a candidate whose parent comes earlier, in rising order")
+    return import_tree(&job, out, place_of(candidates, &v), extent, lists_torch(owners),
+                       &job.selected, "selected_index",
+                       "a candidate whose parent comes earlier, in rising order")

@@ -2,6 +2,7 @@
 
 from treespec.core._arrays cimport left_out
 from treespec.core._jobs cimport TS_INT32, ts_array, ts_ceil_div
+from treespec.core._launch cimport lists_torch
 from treespec.core._masks cimport write_bit_mask
 from treespec.core._tree cimport Tree, as_tree
 from treespec.formats._export cimport Export, start_export, write_links
@@ -26,5 +27,5 @@ def to_trtllm(tree, *, out=None):
     links.next_sibling = export.table(TS_INT32, checked.width)
     links.tokens, links.position.data, links.position.integer = left_out(), NULL, 0
     write_links(checked, &links, export.operands)
-    write_bit_mask(checked, words, export.operands)
+    write_bit_mask(checked, words, lists_torch(export.operands))
     return export.result()

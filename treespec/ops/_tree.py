@@ -1,11 +1,16 @@
-"""Trees as plain tensors."""
+"""Trees and accepted paths as plain tensors."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from treespec.core import _masks, _tree
+from treespec.core import _accepted, _block, _masks, _tree
+from treespec.ops._operators import operator, tensor
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,17 +20,157 @@ class Tree:
     tokens: Tensor
     parents: Tensor
 
+    @property
+    def width(self) -> int:
+        return self.parents.shape[-1]
 
-@torch.library.custom_op("treespec::_mask_and_depths", mutates_args=())
-def mask_and_depths(
-    parents: Tensor, dtype: torch.dtype, window: int | None
-) -> tuple[Tensor, Tensor]:
-    """The additive mask among a tree's own rows, and their depths."""
-    tree = _tree.Tree(parents, parents)
-    return _masks.attention_mask(tree, dtype=dtype, window=window), _masks.position_ids(tree)
+    @property
+    def depths(self) -> Tensor:
+        depths: Tensor = positions(self.parents, None, 0)
+        return depths
+
+    @property
+    def sizes(self) -> Tensor:
+        """The real rows, the root included."""
+        return 1 + (self.parents != torch.arange(self.width, device=self.parents.device)).sum(-1)
+
+    def __getitem__(self, index: Any) -> "Tree":
+        """Some requests of a batch."""
+        _check_batched(self.parents)
+        return Tree(self.tokens[index], self.parents[index])
+
+    @staticmethod
+    def stack(trees: Sequence["Tree"], *, width: int | None = None) -> "Tree":
+        """A batch of these single trees, padded to `width` or else to the widest."""
+        if not trees or any(tree.parents.ndim != 1 for tree in trees):
+            raise ValueError("trees must hold at least one tree, and no batch")
+        widest = max([tree.width for tree in trees])
+        if width is not None and width < widest:
+            raise ValueError(f"width must be at least {widest}, got {width}")
+        rows = torch.arange(width or widest, device=trees[0].parents.device)
+        tokens = [torch.cat([tree.tokens, 0 * rows[tree.width :]]) for tree in trees]
+        parents = [torch.cat([tree.parents, rows[tree.width :]]) for tree in trees]
+        return Tree(torch.stack(tokens), torch.stack(parents))
 
 
-@mask_and_depths.register_fake
-def _(parents: Tensor, dtype: torch.dtype, window: int | None) -> tuple[Tensor, Tensor]:
+@dataclass(frozen=True, eq=False)
+class Accepted:
+    """Three tensors, with the fields of a `treespec.Accepted`. They are not copied."""
+
+    rows: Tensor
+    tokens: Tensor
+    counts: Tensor
+
+    @property
+    def width(self) -> int:
+        return self.rows.shape[-1]
+
+    def __getitem__(self, index: Any) -> "Accepted":
+        """Some requests of a batch."""
+        _check_batched(self.rows)
+        return Accepted(self.rows[index], self.tokens[index], self.counts[index])
+
+    def tolist(self) -> list[Any]:
+        """The tokens to emit: a list, or a list for each request. On CUDA it waits."""
+        return core_accepted(self.rows, self.tokens, self.counts).tolist()
+
+
+def _check_batched(rows: Tensor) -> None:
+    if rows.ndim != 2:
+        raise TypeError("only a batch can be indexed, and this is not one")
+
+
+def tree_fields(tree: Any, name: str = "tree") -> tuple[Tensor, Tensor]:
+    """Outside compiled code, the core's own will do too."""
+    if not isinstance(tree, Tree) and not isinstance(tree, _tree.Tree):
+        raise TypeError(f"{name} must be a Tree, got {type(tree).__name__}")
+    return tensor(tree.tokens, f"{name}.tokens"), tensor(tree.parents, f"{name}.parents")
+
+
+def accepted_fields(accepted: Any, name: str = "accepted") -> tuple[Tensor, ...]:
+    if not isinstance(accepted, Accepted) and not isinstance(accepted, _accepted.Accepted):
+        raise TypeError(f"{name} must be an Accepted, got {type(accepted).__name__}")
+    given = accepted.rows, accepted.tokens, accepted.counts
+    return tuple(tensor(each, f"each field of {name}") for each in given)
+
+
+def shape_of(parents: Tensor) -> _tree.Tree:
+    """For the functions that read no tokens."""
+    return _tree.Tree(parents, parents)
+
+
+core_accepted = _accepted.with_empty_paths
+# An operator's results may not share memory, and a core result's fields do. So it gives them as one
+# flat tensor, which the functions below take apart.
+packed = _block.packed
+
+
+def fake_packed(like: Tensor, shape: Sequence[int], planes: int) -> Tensor:
+    """For fields of that shape, and a number for each request."""
+    return like.new_empty(_requests(shape) * (planes * shape[-1] + 1), dtype=torch.long)
+
+
+def unpacked_tree(words: Tensor, shape: Sequence[int]) -> Tree:
+    size = _requests(shape) * shape[-1]
+    return Tree(words[:size].view(shape), words[size : 2 * size].view(shape))
+
+
+def unpacked_accepted(words: Tensor, shape: Sequence[int]) -> Accepted:
+    rows = unpacked_tree(words, shape)
+    counts = words[2 * _requests(shape) * shape[-1] :].view(shape[:-1])
+    return Accepted(rows.tokens, rows.parents, counts)
+
+
+def _requests(shape: Sequence[int]) -> int:
+    return shape[0] if len(shape) > 1 else 1
+
+
+def written(result: T, out: Any) -> T:
+    """Copies a result into `out`, if there is one. A compiler fuses that away."""
+    if out is None:
+        return result
+    pairs = list(zip(_tensors(result, result), _tensors(out, result), strict=True))
+    for source, target in pairs:
+        if target.dtype != source.dtype:
+            raise TypeError(f"out must be {source.dtype}, got {target.dtype}")
+        if target.shape != source.shape or target.device != source.device:
+            raise ValueError(
+                f"out must have shape {tuple(source.shape)} on {source.device}, "
+                f"got {tuple(target.shape)} on {target.device}"
+            )
+    for source, target in pairs:
+        target.copy_(source)
+    return out  # type: ignore[no-any-return]
+
+
+def _tensors(given: Any, like: Any) -> tuple[Tensor, ...]:
+    if isinstance(like, Tensor):
+        return (tensor(given, "out"),)
+    if not isinstance(given, type(like)):
+        raise TypeError(f"out must be an earlier result of ops, got {type(given).__name__}")
+    if isinstance(like, tuple):
+        return _tensors(given[0], like[0]) + _tensors(given[1], like[1])
+    return tree_fields(given, "out") if isinstance(like, Tree) else accepted_fields(given, "out")
+
+
+@operator(
+    "position_ids(Tensor parents, Integers position) -> Tensor",
+    lambda parents, _: parents.new_empty(parents.shape, dtype=torch.long),
+)
+def positions(parents: Tensor, position: Any) -> Any:
+    return _masks.position_ids(shape_of(parents), position)
+
+
+def _fake_mask_and_depths(parents: Tensor, dtype: torch.dtype, window: Any) -> Any:
     mask = parents.new_empty((*parents.shape, parents.shape[-1]), dtype=dtype)
     return mask, parents.new_empty(parents.shape, dtype=torch.long)
+
+
+@operator(
+    "_mask_and_depths(Tensor parents, ScalarType dtype, int? window) -> (Tensor, Tensor)",
+    _fake_mask_and_depths,
+)
+def mask_and_depths(parents: Tensor, dtype: torch.dtype, window: int | None) -> Any:
+    """The additive mask among a tree's own rows, and their depths."""
+    tree = shape_of(parents)
+    return _masks.attention_mask(tree, dtype=dtype, window=window), _masks.position_ids(tree)

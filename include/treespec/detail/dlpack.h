@@ -25,10 +25,4 @@ typedef struct {
     dl_tensor tensor;
 } dl_versioned;
 
-typedef struct {
-    uint32_t major, minor;
-    void *previous, *allocate, *export_managed, *import_managed;
-    int (*describe)(void *object, dl_tensor *out); /* may be null */
-} dl_exchange;
-
 #endif

@@ -10,6 +10,25 @@ typedef struct {
     ts_array tokens, parents; /* left out for a lone root */
 } ts_assign_job;
 
+/* The trees' addresses travel inside the job, so that nothing is uploaded. */
+#define TS_STACKED_TREES 64
+
+typedef struct {
+    ts_tree out;
+    int64_t first, count; /* the requests that these trees become */
+    ts_tree trees[TS_STACKED_TREES];
+} ts_stack_job;
+
+TS_INLINE void ts_stack_row(const ts_stack_job *job, int64_t index, int64_t row) {
+    const ts_tree *tree = &job->trees[index];
+    int64_t at = (job->first + index) * job->out.width + row;
+    bool given = row < tree->width;
+    job->out.tokens[at] = given ? tree->tokens[row] : 0;
+    job->out.parents[at] = given ? tree->parents[row] : row;
+    job->out.depths[at] = given ? tree->depths[row] : 0;
+    if (row == 0) job->out.sizes[job->first + index] = *tree->sizes;
+}
+
 typedef struct {
     ts_accepted out;
     ts_array rows, tokens; /* left out for a lone root */
@@ -59,6 +78,15 @@ typedef struct {
     ts_value position;
 } ts_rows_job;
 
+#define TS_MAX_PAGE 0x7FFFFFFFll
+
+typedef struct {
+    ts_tree tree;
+    ts_array out, table;
+    ts_value past;
+    int64_t pages, page_size;
+} ts_slots_job;
+
 typedef struct {
     ts_tree tree;
     ts_array out, padding;
@@ -90,6 +118,24 @@ typedef struct {
     ts_array draft;
     int64_t replacement, traversal;
 } ts_sample_job;
+
+/* Kernels cut a row of logits into at most TS_CHUNKS chunks, each some units long. The first chunk
+ * may start up to 7 tokens early. */
+#define TS_CHUNKS 320 /* A thread a chunk. With more, too few registers are left for each. */
+#define TS_CHUNK_UNIT 256
+TS_INLINE int64_t ts_chunk_size(int64_t tokens) {
+    return TS_CHUNK_UNIT * ts_ceil_div(tokens + 7, TS_CHUNK_UNIT * TS_CHUNKS);
+}
+
+TS_INLINE int64_t ts_chunk_count(int64_t tokens) {
+    return ((uint32_t)tokens + 6) / (uint32_t)ts_chunk_size(tokens) + 1;
+}
+
+/* What the kernels that draw all rows at once pass on about each. */
+typedef struct {
+    int32_t tops[TS_CHUNKS];
+    int64_t weights[TS_CHUNKS], token;
+} ts_survey;
 
 typedef struct {
     ts_tree out;
@@ -126,10 +172,12 @@ TS_INLINE int64_t ts_cost(const ts_array *logprobs, int64_t request, int64_t i, 
 
 TS_INLINE int64_t ts_add_cost(int64_t a, int64_t b) { return ts_min(a + b, TS_MAX_COST); }
 
+#define TS_SHARED_ROWS 1024 /* Kernels keep up to this many rows, or candidates, in shared memory. */
+
 typedef struct {
     ts_tree out;
     ts_array candidates, logprobs;
-    ts_value root;
+    ts_value root, budget;
     int64_t lines, top_k, nodes;
     int64_t *scratch;
 } ts_best_first_job;
@@ -162,6 +210,7 @@ typedef struct {
     ts_array values, rows, out;
     ts_slab slab;
     int64_t requests, width, beam_count, beam_length;
+    int64_t clears; /* whether an index that is no row gives zeros, or is skipped */
 } ts_unpack_job;
 
 typedef struct {

@@ -39,17 +39,25 @@ TS_INLINE float ts_top_p(const ts_sample_job *job, int64_t request) {
     return (float)ts_real(&job->top_p, request);
 }
 
+TS_INLINE bool ts_has_top_k(const ts_sample_job *job, int64_t request) {
+    int64_t top_k = ts_integer(&job->top_k, request);
+    return top_k > 0 && top_k < job->walk.vocabulary;
+}
+
+/* The temperature alone, for a row whose greatest logit is `top`. */
+TS_INLINE ts_weighing ts_unfiltered(const ts_sample_job *job, int64_t request, float top) {
+    double scale = 1.4426950408889634 / (double)(float)ts_real(&job->temperature, request);
+    ts_weighing all = {top, scale > 0x1p-100 ? (float)scale : 0x1p-100f, TS_LOWEST_KEY, 0, 0};
+    return all;
+}
+
 /* Applies temperature, top-k, a top-p and min-p to p->logits. */
 TS_INLINE void ts_filter(ts_scanner *scanner, const ts_sample_job *job, int64_t request,
                          int64_t likeliest, float top_p, ts_distribution *p) {
-    double scale = 1.4426950408889634 / (double)(float)ts_real(&job->temperature, request);
-    int64_t top_k = ts_integer(&job->top_k, request);
     float min_p = (float)ts_real(&job->min_p, request);
-    ts_weighing all = {ts_float_at(&p->logits, likeliest),
-                       scale > 0x1p-100 ? (float)scale : 0x1p-100f, TS_LOWEST_KEY, 0, 0};
-    p->weighing = all;
-    if (top_k > 0 && top_k < p->logits.size)
-        p->weighing.floor_key = ts_top_k_floor(scanner, p, top_k);
+    p->weighing = ts_unfiltered(job, request, ts_float_at(&p->logits, likeliest));
+    if (ts_has_top_k(job, request))
+        p->weighing.floor_key = ts_top_k_floor(scanner, p, ts_integer(&job->top_k, request));
     if (top_p < 1) p->weighing.floor_key = ts_top_p_floor(scanner, p, top_p);
     if (min_p > 0)
         p->weighing.floor_bits = (int32_t)ts_float_bits(ts_capped(min_p, 1) * TS_TOP_WEIGHT);

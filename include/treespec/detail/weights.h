@@ -6,6 +6,7 @@
 #include "types.h"
 
 #define TS_TOP_WEIGHT 0x1p40f         /* of the likeliest token */
+#define TS_MOST_HALVINGS 41.0f        /* from which a weight rounds to 0 */
 #define TS_MAX_VOCABULARY (1ll << 22) /* keeps a sum of weights below 2^63 */
 #define TS_LOWEST_KEY (-0x7FFFFFFF)
 
@@ -30,7 +31,7 @@ TS_INLINE int32_t ts_key(float logit) {
 
 /* The bits of the float TS_TOP_WEIGHT * exp((logit - top) / temperature). */
 TS_INLINE int32_t ts_exponential(ts_weighing weighing, float logit) {
-    float halvings = ts_capped((weighing.top - logit) * weighing.scale, 41.0f);
+    float halvings = ts_capped((weighing.top - logit) * weighing.scale, TS_MOST_HALVINGS);
     float rounded = halvings + 0x1.8p23f; /* whose low bits are the nearest integer */
     float part = halvings - (rounded - 0x1.8p23f);
     /* A minimax fit of 2^-part on [-0.5, 0.5], good to 3e-7, in pairs that can run side by side. */

@@ -7,7 +7,7 @@ PROMPT := Repeat this text word for word: A drafter guesses how the text goes on
 	target model checks all of the guesses in one forward pass, and keeps the longest run that it \
 	would have written itself. The output is the same as before, and it arrives sooner.
 
-.PHONY: demo test test-oldest sweep lint sanitize package test-gpu bench bench-model asv fuzz dev
+.PHONY: demo test test-oldest test-sglang sweep lint sanitize package test-gpu bench bench-model asv fuzz dev
 
 demo: $(VENV)/.hf $(VENV)/.built
 	$(BIN)/treespec generate --compare "$(PROMPT)"
@@ -25,6 +25,24 @@ test-oldest: dev $(VENV)/oldest
 
 $(VENV)/oldest: | $(BIN)/python
 	$(BIN)/pip install -q --no-deps --target $@ transformers==5.19.0
+
+# The real SGLang on the CPU. Its wheel is for Python 3.12 and CUDA, and runs without its binaries.
+SGLANG := build/sglang
+test-sglang: $(SGLANG)/.ready
+	$(SGLANG)/bin/pip install -q --no-build-isolation -e .
+	PATH="$(abspath $(SGLANG))/bin:$$PATH" pytest -q -s --confcutdir tests/sglang tests/sglang
+
+$(SGLANG)/.ready: tests/sglang/requirements.txt
+	$(PYTHON) -m venv $(SGLANG)
+	$(SGLANG)/bin/pip install -q -r $<
+	$(SGLANG)/bin/pip install -q --no-deps xgrammar==0.2.9 compressed-tensors==0.18.0 \
+		openai-harmony==0.0.4
+	$(SGLANG)/bin/pip download -q --no-deps --only-binary :all: --python-version 3.12 \
+		--platform manylinux_2_34_x86_64 -d $(SGLANG) sglang==1.0.1
+	$(SGLANG)/bin/python -c 'import site, sys, zipfile; wheel = zipfile.ZipFile(sys.argv[1]); \
+		wheel.extractall(site.getsitepackages()[0], \
+		[name for name in wheel.namelist() if not name.endswith(".so")])' $(SGLANG)/sglang-*.whl
+	touch $@
 
 sweep: dev
 	$(BIN)/python -m tests.hf.sweep

@@ -40,7 +40,7 @@ setup(
         "treespec.include.treespec.detail",
     ],
     package_dir={"treespec.include.treespec": "include/treespec"},
-    package_data={"": ["*.h", "*.cu", "*.cuh", "*.pyi", "capi.pxd", "py.typed"]},
+    package_data={"": ["*.h", "*.cu", "*.cuh", "*.pyi", "*.jsonl", "capi.pxd", "py.typed"]},
     include_package_data=False,
     ext_modules=cythonize(
         [extension(SHARED, "treespec/core/_cyutility.c"), *modules],

@@ -3,8 +3,10 @@
 import argparse
 from pydoc_data.topics import topics
 
-from bench.end_to_end import GROUPS, measure, plain, total, tree
-from bench.models import SMALL_MODEL, load, prompts
+from bench.end_to_end import equal_runs
+from bench.models import SMALL_MODEL, is_grounded, load, prompts, text_of
+from treespec.cli._bench._measure import stock, trees
+from treespec.cli._bench._report import rivals, speedup, tokens_per_pass, total
 
 CONTEXT, BATCH = 3000, 4
 
@@ -12,12 +14,13 @@ CONTEXT, BATCH = 3000, 4
 def after_a_long_text(chosen, tokenizer):
     """Open questions, each after a part of Python's manual that has nothing to do with it."""
     text = tokenizer.decode(tokenizer(topics["specialnames"][: 8 * CONTEXT]).input_ids[:CONTEXT])
-    return [[p | {"text": f"{text}\n\n{p['text']}"}] for p in chosen if p["kind"] == "chat"][:4]
+    chats = [prompt for prompt in chosen if not is_grounded(prompt)][:4]
+    return [[p._replace(chat=[p.chat[0] | {"content": f"{text}\n\n{text_of(p)}"}])] for p in chats]
 
 
 def grounded_batches(chosen, tokenizer):
     """Every third prompt starts a batch."""
-    grounded = [prompt for prompt in chosen if prompt["kind"] in GROUPS["grounded"]]
+    grounded = list(filter(is_grounded, chosen))
     return [(2 * grounded)[at : at + BATCH] for at in range(0, len(grounded), 3)]
 
 
@@ -33,19 +36,16 @@ def main():
     options = parser.parse_args()
 
     model, tokenizer = load(options.model, True)
-    sides = {"plain": plain(model), "treespec": tree(model), "one row": tree(model, nodes=0)}
+    sides = {"plain": stock(model), "treespec": trees(model), "one row": trees(model, nodes=0)}
     for work in options.work:
         batches = WORK[work](prompts(options.prompts), tokenizer)
-        records = measure(sides, batches, tokenizer, options.tokens)
-        for side in list(sides)[1:]:
-            decoding, whole = (
-                total(records, "plain", field) / total(records, side, field)
-                for field in ("decode_seconds", "seconds")
-            )
-            tokens, rows, passes = (total(records, side, f) for f in ("tokens", "rows", "passes"))
+        runs = equal_runs(sides, batches, tokenizer, options.tokens)
+        for side in rivals(runs):
+            rows = sum(run.stats["rows"] for run in runs if run.side == side)
             print(
-                f"{work}, {side}: {decoding:.2f}x plain, {whole:.2f}x with the prefill; "
-                f"{tokens / passes:.2f} tokens and {rows / passes:.1f} rows a pass"
+                f"{work}, {side}: {speedup(runs, side, 'decode_seconds'):.2f}x plain, "
+                f"{speedup(runs, side):.2f}x with the prefill; {tokens_per_pass(runs, side):.2f} "
+                f"tokens and {rows / total(runs, side, 'passes'):.1f} rows a pass"
             )
 
 

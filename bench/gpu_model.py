@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, Qwen3Config
 
 import treespec.hf
-from bench.models import TokenTimes
+from treespec.cli._bench._measure import TokenTimes
 from treespec.drafters import Draft
 
 ROWS, GOAL = 32, 1.15

@@ -10,7 +10,7 @@ import transformers as hf
 from torch.profiler import ProfilerActivity, profile
 
 import treespec.hf
-from bench.models import TokenTimes
+from treespec.cli._bench._measure import TokenTimes
 from treespec.drafters import Draft
 from treespec.modeling._transformers import CACHE
 

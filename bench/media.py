@@ -18,7 +18,8 @@ from scipy.io import wavfile
 from scipy.signal import resample_poly
 
 import treespec.hf
-from bench.models import TokenTimes, prompts
+from bench.models import is_grounded, prompts, text_of
+from treespec.cli._bench._measure import TokenTimes
 
 VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SPEECH = "openai/whisper-tiny"
@@ -31,7 +32,7 @@ def load(auto, name):
 
 
 def passages():
-    texts = [each["text"] for each in prompts("report") if each["kind"] == "summary"]
+    texts = [text_of(each) for each in prompts("report") if each.category == "summary"]
     return [max(text.split("\n\n"), key=len) for text in texts]
 
 
@@ -69,7 +70,7 @@ def speech(speak=spoken):
 def text():
     """The grounded prompts of the other benchmarks."""
     tokenizer = hf.AutoTokenizer.from_pretrained(TEXT)
-    chosen = [each["text"] for each in prompts("report") if each["kind"] != "chat"]
+    chosen = [text_of(each) for each in prompts("report") if is_grounded(each)]
     calls = [tokenizer(each, return_tensors="pt") for each in chosen]
     return load(hf.AutoModelForSeq2SeqLM, TEXT), calls
 

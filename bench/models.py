@@ -1,13 +1,13 @@
 """The models and prompts of the benchmarks that decode."""
 
-import json
 from pathlib import Path
-from time import perf_counter
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import treespec.hf
+from treespec.cli import _models
+from treespec.cli._bench._prompts import BUILT_IN, read_prompts
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -21,24 +21,17 @@ def load(name, prepacked):
 
 def prompts(purpose):
     """Those to "tune" on, those to "report" on, or more open "chat" to report on."""
-    return json.loads((Path(__file__).parent / "prompts" / f"{purpose}.json").read_text())
+    path = Path(__file__).parent / "prompts" / f"{purpose}.jsonl"
+    return read_prompts(str(BUILT_IN if purpose == "report" else path))
+
+
+def text_of(prompt):
+    return prompt.chat[-1]["content"]
 
 
 def encode(tokenizer, batch):
-    chats = [[{"role": "user", "content": prompt["text"]}] for prompt in batch]
-    return tokenizer.apply_chat_template(
-        chats, add_generation_prompt=True, padding=True, return_tensors="pt"
-    )
+    return _models.encode(tokenizer, [prompt.chat for prompt in batch])
 
 
-class TokenTimes:
-    """A streamer that notes when the prompt comes, and then each new token."""
-
-    def __init__(self):
-        self.times = []
-
-    def put(self, tokens):
-        self.times.append(perf_counter())
-
-    def end(self):
-        pass
+def is_grounded(prompt_or_run):
+    return prompt_or_run.category != "chat"

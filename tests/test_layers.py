@@ -13,6 +13,7 @@ LAYERS = [
     "heads",
     "modeling",
     "decode",
+    "integrations",
     "ops",
     "drafters",
     "formats",

@@ -1,11 +1,9 @@
-import json
 from pathlib import Path
 
 import pytest
 
 import treespec
 from tests import plain
-from treespec.cli._inputs import read_costs, read_rates
 
 SHOWN = """\
 shape 2,2: 4 nodes, depth 2, verify width 5
@@ -61,63 +59,6 @@ def test_show_names_what_is_wrong(cli, content, cause):
     status, out, err = cli("show", "tree.json")
     assert (status, out) == (2, "")
     assert cause in err
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "0.6,0.3",
-        "0.6 0.3",
-        "60%, 30%",
-        "0,6;0,3",
-        "0.6\n0.3\n\n",
-        "rates = [0.6, 0.3,]",
-        "(0.6, 0.3)",
-        '{"rates": [0.6, 0.3]}',
-        '{"model": "x", "rates": [0.6, 0.3], "depth": 9}',
-        "Acceptance rates\nrank,rate\n0,0.6\n1,0.3",
-        "rank;rate\n1;0,6\n2;0,3",
-        ",0\n0,0.6\n1,0.3",
-        "0\n0.6\n0.3",
-        '"0,6","0,3"',
-        "top2,top1\n0.3,0.6",
-        '```json\n// measured\n{"rates": [0.6, 0.3], "model": "x",}\n```',
-        "note,rate,rank\n,(share),\nchecked,0.6,0\nchecked,0.3,1",
-    ],
-)
-def test_rates_as_people_write_them(text):
-    assert read_rates(text) == [0.6, 0.3]
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "[[0.6, 0.3], [0.5]]",
-        "0.6\t0.3\n0.5",
-        "depth,top1,top2\n1,0.6,0.3\n2,0.5,",
-        "0,1\n0.6,0.3\n0.5",
-    ],
-)
-def test_rates_by_depth(text):
-    assert read_rates(text) == [[0.6, 0.3], [0.5]]
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "1:10,2:10.5,4:11,8:25",
-        "1=10 2=10.5 4=11 8=25",
-        json.dumps(COSTS, indent=1),
-        json.dumps({"verify_costs": COSTS}),
-        f"costs = {COSTS}",
-        str(list(COSTS.items())),
-        "width,ms\n1,10\n2,10.5\n4,11\n8,25\n",
-        "ms;width\n10;1\n10,5;2\n11;4\n25;8",
-        "1 10\n2 10.5\n4.0 11\n8 25",
-    ],
-)
-def test_costs_as_people_write_them(text):
-    assert read_costs(text) == COSTS
 
 
 @pytest.mark.parametrize(

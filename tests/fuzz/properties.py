@@ -6,7 +6,7 @@ import re
 import warnings
 
 from treespec import Topology, TreeShape
-from treespec.cli._inputs import read_costs, read_rates, read_tree
+from treespec.cli._readers import read_costs, read_rates, read_tree
 from treespec.planning._costs import Costs
 from treespec.planning._rates import Rates
 

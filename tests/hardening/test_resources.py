@@ -18,7 +18,7 @@ from treespec.cli._workloads import Step, arrays_in, every_call, same
 PAST_THE_LIMITS = """
 import resource, numpy as np, treespec as ts
 from itertools import repeat
-from treespec.cli._inputs import read_costs, read_rates, read_tree
+from treespec.cli._readers import read_costs, read_rates, read_tree
 size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (size + 2**28,) * 2)
 resource.setrlimit(resource.RLIMIT_CPU, (60, 60))

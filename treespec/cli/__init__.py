@@ -3,11 +3,12 @@
 import argparse
 import io
 import os
+import re
 import sys
 from collections.abc import Sequence
 
 from treespec import __version__
-from treespec.cli import _doctor, _generate, _plan, _show
+from treespec.cli import _bench, _doctor, _generate, _plan, _serve, _show
 
 __all__ = ["main"]
 
@@ -17,11 +18,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="treespec", description="Tree speculative decoding.")
     parser.add_argument("--version", action="version", version=f"treespec {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    modules = {"generate": _generate, "show": _show, "plan": _plan, "doctor": _doctor}
+    modules = {"generate": _generate, "serve": _serve, "bench": _bench}
+    modules |= {"show": _show, "plan": _plan, "doctor": _doctor}
     for name, module in modules.items():
         about = module.__doc__
         module.add_arguments(commands.add_parser(name, help=about, description=about))
-    options = parser.parse_args(arguments)
+    # An engine's own flag is a tree to show. With a space, argparse does not take it for ours.
+    words = sys.argv[1:] if arguments is None else arguments
+    options = parser.parse_args([re.sub(r"^(?=--[\w-]+(choices|tree)\b)", " ", w) for w in words])
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:

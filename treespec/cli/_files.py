@@ -1,40 +1,37 @@
 """Text as editors and shells save it, and results that are written whole or not at all."""
 
-import codecs
 import os
 import re
 import sys
+import tempfile
+from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 from treespec.core._literals import MAX_TEXT
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
+def read_text(path: str, *, is_prose: bool = False) -> str:
+    """A file's text, or standard input's for ``-``, with newlines as ``\\n``.
 
-def read_text(path: str) -> str:
-    """A file's text, or standard input's for ``-``, with newlines as ``\\n``."""
-    if path == "-":
-        data = sys.stdin.buffer.read(MAX_TEXT + 1)
-    else:
-        with open(path, "rb") as file:
-            data = file.read(MAX_TEXT + 1)
+    Every letter of prose counts. Among numbers, a broken one in a title or a comment does no harm.
+    """
+    import chardet
+
+    with nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
+        data = file.read(MAX_TEXT + 1)
     if len(data) > MAX_TEXT:
         raise ValueError(f"{path} is larger than the limit of {MAX_TEXT // 2**20} MiB")
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and data[:2].count(0) == 1:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
+    options: Any = {"encoding_era": chardet.EncodingEra.MODERN_WEB, "prefer_superset": True}
+    encoding = chardet.detect(data, max_bytes=MAX_TEXT, **options)["encoding"] or "utf-8"
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    text = text.rstrip("\0\x1a")
-    if "\0" in text or data.startswith((b"PK\x03\x04", b"\x1f\x8b")):
+        text = data.decode(encoding, "strict" if is_prose else "replace").rstrip("\0\x1a")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is cut off, or not a text file: {error}") from None
+    if "\0" in text:
         raise ValueError(f"{path} is not a text file")
+    if is_prose and not text.isascii() and not encoding.lower().startswith("utf"):
+        print(f"{path} is not UTF-8, so it was read as {encoding}", file=sys.stderr)
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -47,13 +44,27 @@ def text_or_file(argument: str) -> str:
     return argument
 
 
+def check_writable(paths: list[Path], inputs: list[str]) -> None:
+    """For a command that would otherwise find out after its work."""
+    taken = {Path(each).resolve() for each in inputs}
+    for path in paths:
+        if path.resolve() in taken:
+            raise ValueError(f"cannot write {path}: this command has another use for that file")
+        if path.exists() and not path.is_file():
+            raise ValueError(f"cannot write {path}: it is not a regular file")
+        try:
+            tempfile.TemporaryFile(dir=path.parent).close()
+        except OSError as error:
+            raise ValueError(f"cannot write {path}: {error.strerror}") from None
+        taken.add(path.resolve())
+
+
 def write_files(contents: dict[Path, bytes]) -> None:
     """Replaces the files only once all of them are written."""
+    check_writable(list(contents), [])
     partials = {path: path.with_name(f".{path.name}.{os.getpid()}") for path in contents}
     try:
         for path, data in contents.items():
-            if path.exists() and not path.is_file():
-                raise ValueError(f"cannot write {path}: it is not a regular file")
             try:
                 partials[path].write_bytes(data)
             except OSError as error:

@@ -6,8 +6,9 @@ from argparse import SUPPRESS, ArgumentParser, Namespace
 from time import perf_counter
 from typing import Any
 
+from treespec.cli import _models
 from treespec.cli._files import read_text, text_or_file
-from treespec.cli._inputs import read_tree
+from treespec.cli._readers import read_tree
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DRAFTED, PLAIN = "\x1b[32m", "\x1b[0m"
@@ -17,15 +18,15 @@ def add_arguments(parser: ArgumentParser) -> None:
     source, add = parser.add_mutually_exclusive_group(), parser.add_argument
     source.add_argument("prompt", nargs="?", help="the prompt; standard input if left out or -")
     source.add_argument("--file", help="read the prompt from this file")
-    add("--model", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)")
+    add("--model", default=DEFAULT_MODEL, help=f"{_models.MODEL_HELP} (default: %(default)s)")
     drafts = parser.add_mutually_exclusive_group().add_argument
-    drafts("--drafter", help="a trained head's hub name or folder, or mtp for the model's own")
-    drafts("--draft-model", help="draft with this smaller model, which has the same tokenizer")
+    drafts("--drafter", help=_models.DRAFTER_HELP)
+    drafts("--draft-model", help=_models.DRAFT_MODEL_HELP)
     # Scripts may use these abbreviations, which --drafter would make ambiguous.
     drafts("--dr", "--dra", "--draf", "--draft", dest="draft_model", help=SUPPRESS)
     add("--device", default="cpu", help="a torch device (default: %(default)s)")
-    add("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
-    add("--raw", action="store_true", help="continue the text, without the chat template")
+    add("--dtype", default="float32", choices=_models.DTYPES)
+    add("--raw", action="store_true", help=_models.RAW_HELP)
     add("--max-new-tokens", type=int, default=128, metavar="N", help="(default: %(default)s)")
     add("--temperature", type=float, help="0 is greedy, the default unless a filter is given")
     add("--top-k", type=int, metavar="K")
@@ -34,6 +35,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--seed", type=int, help="fixes the sampled text")
     add("--nodes", type=int, metavar="N", help="verify up to N nodes at every step")
     add("--shape", metavar="SHAPE_OR_FILE", help="draft this shape or these choices at every step")
+    add("--name", help="which tree in that file")
+    add("--n", type=int, dest="nodes", help=SUPPRESS)  # --name would make it ambiguous.
     add("--compare", action="store_true", help="also decode plainly, and compare text and speed")
 
 
@@ -72,7 +75,7 @@ def read_prompt(options: Namespace) -> str:
     if prompt is None and options.file is None and sys.stdin.isatty():
         raise ValueError("give a prompt, --file, or text on standard input")
     if prompt in (None, "-"):
-        prompt = read_text(options.file or "-").removesuffix("\n")
+        prompt = read_text(options.file or "-", is_prose=True).removesuffix("\n")
     if not prompt.strip():
         raise ValueError("the prompt is empty")
     return prompt.encode(errors="replace").decode()
@@ -93,38 +96,22 @@ def sampling_options(options: Namespace) -> dict[str, Any]:
 
 def run(options: Namespace) -> int:
     prompt = read_prompt(options)
+    if options.name and not options.shape:
+        raise ValueError("--name picks a tree from the file of --shape, and there is none")
     shared = {"max_new_tokens": options.max_new_tokens, **sampling_options(options)}
     own = {
         "nodes": options.nodes,
-        "shape": options.shape and read_tree(text_or_file(options.shape)),
+        "shape": options.shape and read_tree(text_or_file(options.shape), options.name),
     }
-    from treespec import hf  # noqa: I001 - first, as it names the extra if torch is missing
+    model, tokenizer, drafting = _models.load(options)
     import torch
-    import transformers
 
-    transformers.logging.disable_progress_bar()
-    try:
-        device = torch.empty(0, device=options.device).device
-    except (RuntimeError, AssertionError) as error:
-        raise ValueError(f"cannot use --device {options.device}: {error}") from None
+    from treespec import hf
 
-    def load(name: str) -> Any:
-        model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=options.dtype)
-        return hf.prepack(model.to(device))
-
-    model, tokenizer = (
-        load(options.model),
-        transformers.AutoTokenizer.from_pretrained(options.model),
-    )
-    if options.drafter is not None:
-        own["drafter"] = hf.load_drafter(options.drafter, model)
-    if options.draft_model:
-        drafts_with = transformers.AutoTokenizer.from_pretrained(options.draft_model)
-        if not drafts_with.get_vocab().items() <= tokenizer.get_vocab().items():
-            raise ValueError(f"{options.draft_model} has another tokenizer than {options.model}")
-        own["assistant_model"] = load(options.draft_model)
-    shared |= encode(tokenizer, prompt, options.raw).to(device)
-    check_length(model, shared["input_ids"].shape[1], options.max_new_tokens)
+    own |= drafting
+    chat = [{"role": "user", "content": prompt}]
+    shared |= _models.encode(tokenizer, [chat], options.raw).to(model.device)
+    _models.check_length(model, shared["input_ids"].shape[1], options.max_new_tokens, "the prompt")
     if options.compare:  # Whichever side ran first would pay for warming up.
         model.generate(**shared | {"max_new_tokens": 2})
 
@@ -133,10 +120,7 @@ def run(options: Namespace) -> int:
     torch.manual_seed(seed)
     text = hf.generate(model, **shared, **own, stats=stats, streamer=Printer(tokenizer, stats))
     seconds = perf_counter() - start
-    report(
-        f"\n{stats.tokens} tokens in {stats.passes} passes: {stats.tokens_per_pass:.2f} tokens a "
-        f"pass, {stats.tokens / seconds:.1f} tokens a second"
-    )
+    report(f"\n{stats._summary(seconds)}")
     if not options.compare:
         return 0
     torch.manual_seed(seed)
@@ -151,24 +135,6 @@ def run(options: Namespace) -> int:
     if not same and options.dtype != "float32":
         report(f"in {options.dtype}, near-tied logits may fall either way; float32 is the test")
     return 0 if same else 1
-
-
-def encode(tokenizer: Any, prompt: str, raw: bool) -> Any:
-    options = {"return_tensors": "pt", "return_dict": True}
-    if raw or not tokenizer.chat_template:
-        return tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
-    chat = [{"role": "user", "content": prompt}]
-    return tokenizer.apply_chat_template(chat, add_generation_prompt=True, **options)
-
-
-def check_length(model: Any, prompt_tokens: int, new_tokens: int) -> None:
-    from treespec.modeling._models import position_limit
-
-    if prompt_tokens + new_tokens > position_limit(model) + 1:
-        raise ValueError(
-            f"the prompt's {prompt_tokens} tokens and --max-new-tokens {new_tokens} do not fit in "
-            f"the model's {position_limit(model)} positions"
-        )
 
 
 def report(line: str) -> None:

@@ -1,16 +1,22 @@
 """Find the fastest tree for a drafter's acceptance rates and a machine's verify costs."""
 
-import io
 import json
+import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from treespec.cli._files import text_or_file, write_files
-from treespec.cli._inputs import read_costs, read_rates
+from treespec.cli._plots import image_of, new_figure
+from treespec.cli._readers import read_costs, read_rates
 from treespec.core._shape import MAX_RANK
 from treespec.planning._costs import Costs
 from treespec.planning._plan import MAX_SHAPE_RANK, Curve, Plan
-from treespec.planning._rates import Rates
+from treespec.planning._rates import MAX_DEPTHS, Rates
+
+RISING = (
+    "rates should fall with the rank, but rank {} is above rank 0. "
+    "Sequoia's start with a 0 that stands for no rank: leave that out"
+)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -28,6 +34,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> int:
     rates = Rates(read_rates(text_or_file(options.rates)))
+    for line in rates.table(MAX_DEPTHS if rates.by_depth else 1):
+        if line[0] < line.max():
+            print(f"treespec plan: warning: {RISING.format(line.argmax())}", file=sys.stderr)
+            break
     costs = Costs(read_costs(text_or_file(options.costs)), options.draft_cost)
     chain = Curve(rates, costs, options.max_depth, max_rank=1)
     tree = Curve(rates, costs, options.max_depth, options.max_rank if options.shapes_only else None)
@@ -35,7 +45,7 @@ def run(options: Namespace) -> int:
     if options.save:
         files[options.save] = f"{json.dumps(best.topology.choices)}\n".encode()
     if options.plot:
-        files[options.plot] = plot(chain, tree, options.plot.suffix[1:] or "png")
+        files[options.plot] = plot(chain, tree, options.plot)
     write_files(files)
 
     print("              chain                 tree")
@@ -58,12 +68,8 @@ def verdict(best: Plan) -> str:
     return f"Best: {kind} of width {width} and depth {depth}: {figures}."
 
 
-def plot(chain: Curve, tree: Curve, file_type: str) -> bytes:
-    try:
-        from matplotlib.figure import Figure
-    except ImportError as error:
-        raise ImportError("--plot needs matplotlib: install treespec's extra `plot`") from error
-    figure = Figure(figsize=(6, 3.6), layout="constrained")
+def plot(chain: Curve, tree: Curve, path: Path) -> bytes:
+    figure = new_figure(path, 6, 3.6)
     axes = figure.subplots()
     for name, curve in (("tree", tree), ("chain", chain)):
         axes.plot(curve.widths, curve.speedups, "o-", label=name)
@@ -72,6 +78,4 @@ def plot(chain: Curve, tree: Curve, file_type: str) -> bytes:
     axes.xaxis.set_major_formatter("{x:.0f}")
     axes.set(xlabel="verify width", ylabel="speed-up")
     axes.legend()
-    image = io.BytesIO()
-    figure.savefig(image, format=file_type)
-    return image.getvalue()
+    return image_of(figure, path)

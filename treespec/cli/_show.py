@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from treespec.cli._files import text_or_file
-from treespec.cli._inputs import read_tree
+from treespec.cli._readers import read_tree
 from treespec.core._masks import attention_mask
 from treespec.core._shape import TreeShape
 from treespec.core._tree import Tree
@@ -19,10 +19,11 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="SHAPE_OR_FILE",
         help="a shape such as 1,2,2, choices such as '[[0], [1], [0, 0]]', a file of either, or -",
     )
+    parser.add_argument("--name", help="which tree, where a file holds several")
 
 
 def run(options: Namespace) -> int:
-    given = read_tree(text_or_file(" ".join(options.tree)))
+    given = read_tree(text_or_file(" ".join(options.tree)), options.name)
     topology = as_topology(given)
     parents, depths, ranks = topology.parents, topology.depths, topology.ranks
     title = f"shape {given}: " if isinstance(given, TreeShape) else ""

@@ -40,6 +40,12 @@ class Stats:
     def tokens_per_pass(self) -> float:
         return self.tokens / max(1, self.passes)
 
+    def _summary(self, seconds: float) -> str:
+        return (
+            f"{self.tokens} tokens in {self.passes} passes: {self.tokens_per_pass:.2f} tokens a "
+            f"pass, {self.tokens / seconds:.1f} tokens a second"
+        )
+
 
 class Stopwatch:
     """Books the time since the last lap to one of the statistics."""

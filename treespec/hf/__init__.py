@@ -13,6 +13,7 @@ except ModuleNotFoundError as error:
 
 from treespec.decode import BatchDrafter
 from treespec.hf._draft_model import ModelDrafter
+from treespec.hf._enable import disable, enable
 from treespec.hf._heads import load_drafter
 from treespec.hf._prepack import prepack
 from treespec.hf._stats import Stats
@@ -21,6 +22,8 @@ __all__ = [
     "BatchDrafter",
     "ModelDrafter",
     "Stats",
+    "disable",
+    "enable",
     "generate",
     "load_drafter",
     "prepack",

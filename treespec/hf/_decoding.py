@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from treespec.core._topology import Topology
 from treespec.decode import _cuda_graph
 from treespec.decode._devices import HOST, state_device
 from treespec.decode._drafts import is_batch_drafter
@@ -15,7 +14,7 @@ from treespec.decode._graphs import warn_without_graphs
 from treespec.decode._loop import Loop
 from treespec.decode._protocols import Output, State
 from treespec.decode._sizing import AdaptiveSize, FixedSize
-from treespec.decode._stats import Stats, Stopwatch
+from treespec.decode._stats import Stopwatch
 from treespec.decode._texts import Texts
 from treespec.heads._memory import remember
 from treespec.hf._chain_target import ChainTarget
@@ -23,8 +22,8 @@ from treespec.hf._draft_model import BatchModelDrafter, ModelDrafter
 from treespec.hf._heads import HeadDrafter
 from treespec.hf._method import Method, method_for_model, method_for_step
 from treespec.hf._obstacles import rope_switches, tokens_with_drafts
+from treespec.hf._options import Options
 from treespec.hf._plain import PlainSteps
-from treespec.hf._ranks import Ranks
 from treespec.hf._records import record_of
 from treespec.hf._row_inputs import read_row_inputs
 from treespec.hf._tree_target import TreeTarget
@@ -32,19 +31,6 @@ from treespec.hf._wrappers import has_foreign_hooks
 from treespec.modeling import _transformers
 from treespec.modeling._models import UNBOUNDED, device_of, is_on_one_device
 from treespec.planning._timing import CostCurve
-
-
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    """treespec's own options, checked."""
-
-    drafter: Any
-    shape: Topology | None
-    nodes: int | None
-    seeds: list[int]  # as int64
-    cuda_graph: bool | None
-    stats: Stats
-    ranks: Ranks
 
 
 @dataclass(frozen=True)

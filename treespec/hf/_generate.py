@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from numbers import Integral
 from os import PathLike
 from typing import Any, Self
 
@@ -11,21 +10,15 @@ import torch
 from transformers import StoppingCriteriaList, StopStringCriteria
 from transformers.generation.utils import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
-from treespec.core._checks import checked_integer
-from treespec.core._choices import MAX_PATHS
 from treespec.core._shape import TreeShape
-from treespec.core._topology import Topology, in_choice_order
-from treespec.decode._drafts import is_batch_drafter
+from treespec.core._topology import Topology
 from treespec.decode._protocols import BatchDrafter
 from treespec.decode._stats import Stats
 from treespec.decode._texts import Texts
-from treespec.drafters._drafters import Merged, as_topology
 from treespec.drafters._protocol import Drafter
-from treespec.hf._decoding import Options, decode
-from treespec.hf._draft_model import ModelDrafter
-from treespec.hf._heads import HeadDrafter, assistant_drafter, named_drafter
+from treespec.hf._decoding import decode
+from treespec.hf._options import read_options
 from treespec.hf._plain import PlainSteps
-from treespec.hf._ranks import Ranks
 from treespec.hf._rules import form_groups, max_length
 from treespec.hf._support import PLAIN_CACHES_ONLY, check_call, check_model, refuse
 from treespec.hf._wrappers import unwrapped
@@ -48,24 +41,29 @@ def generate(
     """
     with ExitStack() as cleanup:
         if options.get("streamer") is not None:
-            options["streamer"] = _EndsOnce(options["streamer"])
+            options["streamer"] = EndsOnce(options["streamer"])
             cleanup.callback(options["streamer"].end)
-        check_model(unwrapped(model))
-        for name in ("custom_generate", "assistant_tokenizer", "token_healing"):
-            if options.get(name):
-                refuse(name, OTHER_LOOP)
-        if options.get("cache_implementation") == "paged":
-            refuse("a paged cache", PLAIN_CACHES_ONLY)
         if generation_config is not None:
             options["generation_config"] = generation_config
-        _resolve_stop_strings(model, options)
-        held = _Held(drafter, options.pop("assistant_model", None), options.pop("stats", None))
-        options |= {"custom_generate": tree_decoding, "drafter": held}
+        options = keywords_for_trees(model, options | {"drafter": drafter})
         if input_ids is None:
             return model.generate(**options)
         if isinstance(input_ids, torch.Tensor) and input_ids.is_floating_point():  # sound or images
             return model.generate(input_ids, **options)
         return model.generate(input_ids=input_ids, **options)
+
+
+def keywords_for_trees(model: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """Those with which ``model.generate`` calls `tree_decoding`."""
+    check_model(unwrapped(model))
+    for name in ("custom_generate", "assistant_tokenizer", "token_healing"):
+        if _setting(model, given, name):
+            refuse(name, OTHER_LOOP)
+    if given.get("cache_implementation") == "paged":
+        refuse("a paged cache", PLAIN_CACHES_ONLY)
+    options = given | _stop_string_criteria(model, given)
+    held = _Held(*(options.pop(name, None) for name in ("drafter", "assistant_model", "stats")))
+    return options | {"custom_generate": tree_decoding, "drafter": held}
 
 
 class _Uncopied:
@@ -84,7 +82,7 @@ class _Held(_Uncopied):
     stats: Any
 
 
-class _EndsOnce(_Uncopied):
+class EndsOnce(_Uncopied):
     """A streamer must end wherever a call fails, or its reader would wait for ever.
 
     Whisper decodes a long sound in several texts, and each of them ends.
@@ -103,17 +101,22 @@ class _EndsOnce(_Uncopied):
             self._streamer.end()
 
 
-def _resolve_stop_strings(model: Any, options: dict[str, Any]) -> None:
-    """transformers drops the tokenizer before it gets to them, for any `custom_generate`."""
+def _setting(model: Any, options: dict[str, Any], name: str) -> Any:
+    """A keyword, or else the call's `generation_config`'s value, or else the model's."""
     configs = options.get("generation_config"), model.generation_config
-    default = next((c.stop_strings for c in configs if c and c.stop_strings is not None), None)
-    strings = options.get("stop_strings", default)
-    if strings is not None and options.get("tokenizer") is not None:
-        given = options.get("stopping_criteria") or []
-        criteria = StoppingCriteriaList(given)
-        if StopStringCriteria not in map(type, given):  # A caller's own replaces it.
-            criteria.append(StopStringCriteria(options["tokenizer"], strings))
-        options.update(stop_strings=None, stopping_criteria=criteria)
+    values = (getattr(config, name, None) for config in configs)
+    return options.get(name, next((each for each in values if each is not None), None))
+
+
+def _stop_string_criteria(model: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """transformers drops the tokenizer before it gets to them, for any `custom_generate`."""
+    strings = _setting(model, options, "stop_strings")
+    if strings is None or options.get("tokenizer") is None:
+        return {}
+    criteria = StoppingCriteriaList(options.get("stopping_criteria") or [])
+    if StopStringCriteria not in map(type, criteria):  # A caller's own replaces it.
+        criteria.append(StopStringCriteria(options["tokenizer"], strings))
+    return {"stop_strings": None, "stopping_criteria": criteria}
 
 
 def tree_decoding(
@@ -158,21 +161,17 @@ def tree_decoding(
         assistant = dropped.get("assistant_model")
         if isinstance(drafter, _Held):
             drafter, assistant, stats = drafter.drafter, drafter.assistant, drafter.stats
-        if stats is not None and not isinstance(stats, Stats):
-            raise TypeError(f"stats must be a treespec.hf.Stats, got {type(stats).__name__}")
-        if cuda_graph is not None and not isinstance(cuda_graph, bool):
-            raise TypeError(f"cuda_graph must be True, False or None, got {cuda_graph!r}")
-        drafter = _choose_drafter(model, drafter, assistant, shape)
-        if nodes is None and shape is not None:
-            nodes = as_topology(shape).width - 1
-        options = Options(
+        options = read_options(
+            model,
+            len(input_ids),
             drafter=drafter,
-            shape=None if shape is None else in_choice_order(as_topology(shape)),
-            nodes=None if nodes is None else checked_integer(nodes, "nodes", 0, MAX_PATHS),
-            seeds=_read_seeds(seed, len(input_ids)),
+            assistant_model=assistant,
+            nodes=nodes,
+            shape=shape,
+            seed=seed,
             cuda_graph=cuda_graph,
-            stats=stats or Stats(),
-            ranks=Ranks(model, process_group),
+            stats=stats,
+            process_group=process_group,
         )
 
         def make_texts(lockstep: bool) -> Texts:
@@ -216,49 +215,3 @@ def _more_compilations(model: Any) -> Any:
     if hasattr(model.forward, "_torchdynamo_orig_callable"):
         config.cache_size_limit = limit
     return config.patch(cache_size_limit=limit)
-
-
-def _choose_drafter(
-    model: Any, drafter: Any, assistant: Any, shape: TreeShape | Topology | None
-) -> Any:
-    if drafter is None and assistant is None:
-        return Merged(shape)
-    if drafter is None:
-        return assistant_drafter(assistant, model) or ModelDrafter(assistant, shape)
-    is_name = isinstance(drafter, str | PathLike)
-    if assistant is not None or not (shape is None or is_name or type(drafter) is HeadDrafter):
-        raise ValueError("assistant_model and shape choose a drafter, so they cannot come with one")
-    if is_name:
-        return named_drafter(drafter, model)
-    if isinstance(drafter, HeadDrafter):
-        drafter._check_target(model)
-    has_start = callable(getattr(drafter, "start", None))
-    if isinstance(drafter, type) or not (has_start or is_batch_drafter(drafter)):
-        raise TypeError(
-            "drafter must be a head's name, or an object with a start method or with prefill, "
-            f"propose and commit, got {drafter!r}"
-        )
-    if not has_start:
-        if not isinstance(layers := getattr(drafter, "layers", None), tuple | list):
-            raise TypeError(f"a BatchDrafter's layers must be a tuple, got {type(layers).__name__}")
-        last = model.config.get_text_config(decoder=True).num_hidden_layers
-        for layer in layers:
-            checked_integer(layer, "each of a BatchDrafter's layers", -last - 1, last)
-    return drafter
-
-
-def _read_seeds(seed: Any, batch: int) -> list[int]:
-    """Each request's 64 bits, as a signed number."""
-    given: Any = 0 if seed is None else seed.tolist() if hasattr(seed, "tolist") else seed
-    is_many = isinstance(given, Sequence) and not isinstance(given, str | bytes)
-    seeds = list(given) if is_many else [given]
-    for each in seeds:
-        if isinstance(each, bool) or not isinstance(each, Integral):
-            raise TypeError(f"seed must be an integer, or one for each request, got {each!r}")
-        if not 0 <= int(each) < 2**64:
-            raise ValueError(f"seed must be in 0..{2**64 - 1}, got {each}")
-    if not is_many:
-        seeds = [int(seeds[0]) + request for request in range(batch)]
-    if len(seeds) != batch:
-        raise ValueError(f"seed must be one number or one for each of {batch}, got {len(seeds)}")
-    return [(int(each) + 2**63) % 2**64 - 2**63 for each in seeds]

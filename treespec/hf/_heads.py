@@ -1,5 +1,6 @@
 """Drafting with a trained head."""
 
+import copy
 import os
 from typing import Any
 
@@ -87,6 +88,11 @@ class HeadDrafter:
 
     def __init__(self, head: Head, model: Any, lookup: bool | Drafter) -> None:
         self._head, self._lookup, self._target = head, lookup, _fingerprint(model)
+
+    def _for_copy(self, memo: dict[int, Any]) -> "HeadDrafter":
+        """For a deep copy of the target, some of whose layers a head shares."""
+        memo[id(self._lookup)] = self._lookup
+        return copy.deepcopy(self, memo)
 
     @property
     def layers(self) -> tuple[int, ...]:

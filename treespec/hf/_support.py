@@ -22,8 +22,12 @@ REFUSED_OPTIONS = {
 }
 
 
+class Refusal(ValueError):
+    """Plain decoding can serve the call, and no token has been made."""
+
+
 def refuse(what: str, reason: str) -> NoReturn:
-    raise ValueError(f"tree decoding cannot take {what}: {reason}")
+    raise Refusal(f"tree decoding cannot take {what}: {reason}")
 
 
 def check_model(model: Any) -> None:

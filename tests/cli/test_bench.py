@@ -1,0 +1,190 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.hf import tiny
+from treespec import hf
+from treespec.cli._bench import _measure, _report
+from treespec.cli._bench._prompts import BUILT_IN, Prompt, every_nth, read_prompts
+
+QUESTIONS = [
+    {"question_id": 81, "category": "talk", "turns": ["abcabcabd", "efg"]},
+    {"question_id": 82, "category": "talk", "turns": ["hhhh", "ii"], "reference": ["x", "y"]},
+    {"question_id": 161, "category": "copy", "turns": ["abababab"]},
+]
+SYSTEM, ANSWER = {"role": "system", "content": "Be brief."}, {"role": "assistant", "content": "No"}
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def lines(values):
+    return "".join(json.dumps(each) + "\n" for each in values)
+
+
+def read(text, name="prompts.txt", encoding="utf-8"):
+    Path(name).write_text(text, encoding)
+    return read_prompts(name)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path, tokenizer = tmp_path_factory.mktemp("model"), tiny.tokenizer()
+    tiny.build("llama", max_position_embeddings=200).save_pretrained(path)
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}x{% endfor %}"
+    tokenizer.save_pretrained(path)
+    return path
+
+
+@pytest.fixture
+def bench(cli, folder):
+    Path("questions.jsonl").write_text(lines(QUESTIONS))
+    given = "--prompts", "questions.jsonl", "--max-new-tokens", 20, "--device", "cpu"
+    return lambda *words: cli("bench", folder, *given, *words)
+
+
+def test_the_table_and_the_files_hold_the_same_runs(bench, folder):
+    status, out, err = bench("--save", "runs.json", "--plot", "speed.svg", "--draft-model", folder)
+    assert (status, "20/20" in err) == (0, True)
+    runs = [_report.Run(**each) for each in json.loads(Path("runs.json").read_text())["runs"]]
+    assert _report.table(runs) in out
+    assert _report.rivals(runs) == ["treespec", "prompt lookup", "assisted"]
+    assert {(run.prompt, run.turn) for run in runs} == {
+        *((name, turn) for name in ("81", "82") for turn in (1, 2)),
+        ("161", 1),
+    }
+    assert all(run.equal and run.tokens == 20 for run in runs)
+    assert _report.tokens_per_pass(runs, "plain") == 1 < _report.tokens_per_pass(runs, "assisted")
+    assert re.search(r"^talk .*4/4.*4/4.*4/4\ncopy .*1/1\nall .*5/5$", out, re.MULTILINE)
+    assert all(word in Path("speed.svg").read_text() for word in ("talk", "prompt lookup"))
+
+
+def test_the_figures_are_totals_by_category():
+    def run(side, category, passes, seconds, equal=True):
+        return _report.Run(side, "1", category, 1, equal, 60, passes, seconds, seconds - 1, {})
+
+    runs = [run("plain", "a", 60, 6), run("treespec", "a", 20, 2)]
+    runs += [run("plain", "b", 60, 4), run("treespec", "b", 40, 3, equal=False)]
+    assert [line.split() for line in _report.table(runs).splitlines()[2:5]] == [
+        ["a", "10.0", "3.00x", "3.00", "1/1"],
+        ["b", "15.0", "1.33x", "1.50", "0/1"],
+        ["all", "12.0", "2.00x", "2.00", "1/2"],
+    ]
+    assert "first token on: treespec 2.67x" in _report.table(runs)
+
+
+def test_sides_take_turns_and_a_second_turn_follows_the_answer():
+    model, tokenizer, calls = tiny.model("llama"), tiny.tokenizer(), []
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}x{% endfor %}"
+
+    def side(name):
+        def run(inputs, *stats, **options):
+            text = _measure.stock(model)(inputs, *stats, **options)
+            calls.append(
+                (name, tokenizer.decode(inputs["input_ids"][0]), tokenizer.decode(text[0]))
+            )
+            return text
+
+        return run
+
+    sides = {name: side(name) for name in ("plain", "treespec")}
+    _measure.measure(sides, [[Prompt("1", "a", [user("abc")], ["de"])]], tokenizer, 5)
+    assert [call[0] for call in calls[2:]] == ["plain", "treespec", "treespec", "plain"]
+    assert calls[4][1] == calls[5][1] == calls[2][2] + "xdex"
+
+
+@pytest.mark.parametrize(("dtype", "status"), [("float32", 1), ("bfloat16", 0)])
+def test_a_text_that_differs_is_reported(bench, monkeypatch, dtype, status):
+    right = hf.generate
+    monkeypatch.setattr(hf, "generate", lambda *a, **k: torch.flip(right(*a, **k), [1]))
+    outcome = bench("--every", 2, "--dtype", dtype)
+    assert outcome.status == status
+    assert re.search(r"^all .* 0/3 ", outcome.out, re.MULTILINE)
+    assert ("NOT equal for 81, 161" if status else "near-tied") in outcome.out
+
+
+def test_a_rival_that_fails_on_the_model_is_left_out(bench, monkeypatch):
+    monkeypatch.setattr(_measure, "LOOKUP", {"prompt_lookup_num_tokens": -1})
+    status, out, err = bench("--every", 2)
+    assert (status, "prompt lookup" in out, "prompt lookup is left out" in err) == (0, False, True)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["--every", 0], "--every must be"),
+        (["--max-new-tokens", 0], "--max-new-tokens must be"),
+        (["--max-new-tokens", 99], "prompt 81's 114 tokens and --max-new-tokens 99 do not fit"),
+        (["--save", "nowhere/runs.json"], "cannot write nowhere/runs.json"),
+        (["--save", "questions.jsonl"], "another use for that file"),
+        (["--save", "a.svg", "--plot", "a.svg"], "another use for that file"),
+        (["--plot", "speed.doc"], ".doc is not supported"),
+        (["--prompts", "missing.txt"], "missing.txt"),
+    ],
+)
+def test_a_mistake_is_refused_before_anything_is_timed(bench, words, cause):
+    status, out, err = bench(*words)
+    assert (status, out, "measuring" in err) == (2, "", False)
+    assert cause in err
+    assert [path.name for path in Path().iterdir()] == ["questions.jsonl"]
+
+
+@pytest.mark.usefixtures("cli")
+class TestPrompts:
+    @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+    @pytest.mark.parametrize("text", [lines(QUESTIONS), json.dumps(QUESTIONS, indent=2)])
+    def test_spec_bench(self, text, encoding):
+        assert read(text.replace("\n", "\r\n\r\n"), encoding=encoding) == [
+            Prompt("81", "talk", [user("abcabcabd")], ["efg"]),
+            Prompt("82", "talk", [user("hhhh")], ["ii"]),
+            Prompt("161", "copy", [user("abababab")], []),
+        ]
+
+    @pytest.mark.parametrize(
+        "text",
+        [
+            lines([{"messages": [SYSTEM, user("Hi"), ANSWER]}]),
+            lines([[SYSTEM, user("Hi")]]),
+            json.dumps([[SYSTEM, user([{"type": "text", "text": "Hi"}])]], indent=1),
+            lines([{"prompt": [SYSTEM, user("Hi")], "completion": [ANSWER]}]),
+        ],
+    )
+    def test_chats(self, text):
+        assert read(text) == [Prompt("1", "prompts", [SYSTEM, user("Hi")], [])]
+
+    def test_plain_lines_stay_text(self):
+        texts = ["[INST] Grüße {{ 1 + 1 }}", '"Quoted", he said', "# no comment"]
+        assert [each.chat for each in read("\n\n".join(texts))] == [[user(t)] for t in texts]
+        assert read(json.dumps(texts), "prompts.json") == read("\n".join(texts))
+
+    @pytest.mark.parametrize(
+        ("text", "name", "cause"),
+        [
+            ("\n \n", "a.txt", "1 to 100000 prompts, got 0"),
+            (lines(QUESTIONS)[:-9], "a.txt", "not valid JSON.*line 3"),
+            ("[" * 10**6, "a.json", "not valid JSON"),
+            ('{"text": "a"}', "a.jsonl", r"prompt 1: expected one of the keys.*\['text'\]"),
+            ('{"prompt": "a", "turns": ["b"]}', "a.jsonl", "expected one of the keys"),
+            ('{"turns": ["a"]}\n{"turns": []}', "a.jsonl", r"prompt 2: expected text, got \[\]"),
+            (lines([[SYSTEM]]), "a.jsonl", 'no message has the role "user"'),
+            (lines([[user([{"type": "image"}])]]), "a.jsonl", "expected text"),
+            (lines([[user("a"), 3]]), "a.jsonl", "a message needs a role"),
+            ("id,prompt\n1,a", "a.csv", "give prompts as JSON"),
+            ("a\n" * 100_001, "a.txt", "100000 prompts"),
+        ],
+        ids=lambda value: value[:20],
+    )
+    def test_what_cannot_be_read_names_its_place(self, text, name, cause):
+        with pytest.raises(ValueError, match=cause):
+            read(text, name)
+
+    def test_a_sample_keeps_every_category(self):
+        prompts = read_prompts(str(BUILT_IN))
+        assert len(prompts) == 13
+        assert sorted(each.category for each in every_nth(prompts, 3)) == (
+            ["chat", "chat", "edit", "retrieval", "summary"]
+        )

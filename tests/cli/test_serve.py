@@ -1,0 +1,200 @@
+"""`treespec serve` beside transformers' own server, through the real `openai` client."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import openai
+import pytest
+
+from tests.heads.test_decoding import TINY
+from tests.hf import tiny
+from treespec.cli._server import TreeLoader
+from treespec.hf import Stats
+
+pytestmark = pytest.mark.large
+ENDLESS = 90_000
+STOCK = """import sys
+from transformers.cli.serve import Serve
+Serve(sys.argv[1], device="cpu", host="127.0.0.1", port=int(sys.argv[2]))"""
+
+
+class Server:
+    def __init__(self, command, model, log):
+        self.model, self.log = str(model), log
+        with log.open("w") as file:
+            quiet = os.environ | {"HF_HUB_OFFLINE": "1"}
+            self.process = subprocess.Popen(command, stdout=file, stderr=file, env=quiet)
+
+    def wait_for(self, pattern, count=1):
+        deadline = time.monotonic() + 180
+        while len(found := re.findall(pattern, self.log.read_text())) < count:
+            assert self.process.poll() is None, self.log.read_text()
+            assert time.monotonic() < deadline, self.log.read_text()
+            time.sleep(0.1)
+        return found
+
+    def connect(self):
+        url = self.wait_for(r"http://127\.0\.0\.1:\d+")[0]
+        self.wait_for("Application startup complete")
+        closing = {"Connection": "close"}  # The server drops a connection after an error.
+        options = {"max_retries": 0, "timeout": 60, "default_headers": closing}
+        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", **options)
+
+    def logged(self, count=0):
+        """Each request's tokens and passes."""
+        lines = self.wait_for(r"treespec: (\d+) tokens in (\d+) passes: [\d.]+ tokens a", count)
+        return [tuple(map(int, line)) for line in lines]
+
+    def request(self, text="abcabcabd", **options):
+        options = {"model": self.model, "max_tokens": 60, "temperature": 0} | options
+        messages = [{"role": "user", "content": text}]
+        return self.client.chat.completions.create(messages=messages, **options)
+
+    def chat(self, *text, **options):
+        answer = self.request(*text, **options)
+        if options.get("stream"):
+            parts = [choice for chunk in answer for choice in chunk.choices]
+            return "".join(part.delta.content or "" for part in parts), parts[-1].finish_reason
+        return answer.choices[0].message.content, answer.choices[0].finish_reason, answer.usage
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path, tokenizer = tmp_path_factory.mktemp("model"), tiny.tokenizer()
+    model = tiny.build("llama", max_position_embeddings=2 * ENDLESS)
+    model.generation_config.do_sample = True  # or the server ignores a temperature
+    model.save_pretrained(path)
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    tokenizer.save_pretrained(path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def servers(folder, tmp_path_factory):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    logs, script = tmp_path_factory.mktemp("logs"), Path(sys.executable).with_name("treespec")
+    ours = Server([script, "serve", folder, "--port", "0", "--device", "cpu"], folder, logs / "a")
+    stock = Server([sys.executable, "-c", STOCK, folder, str(port)], folder, logs / "b")
+    try:
+        ours.connect()
+        stock.connect()
+        yield ours, stock
+        ours.process.send_signal(signal.SIGINT)
+        assert ours.process.wait(30) in (0, 130)
+    finally:
+        for server in (ours, stock):
+            server.process.terminate()
+            server.process.wait(30)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("kind", ["plain", "stop", "seeded", "penalised"])
+def test_an_answer_equals_the_stock_servers(servers, kind, stream):
+    ours, stock = servers
+    whole = stock.chat()[0]
+    options = {
+        "plain": {},
+        "stop": {"stop": [whole[20:23]]},
+        "seeded": {"seed": 7, "temperature": 0.9, "top_p": 0.9},
+        "penalised": {"frequency_penalty": 0.5},
+    }[kind]
+    before = len(ours.logged())
+    assert ours.chat(**options, stream=stream) == stock.chat(**options, stream=stream)
+    assert (stock.chat(**options)[0] == whole) == (kind == "plain")
+    assert len(ours.logged(before + 1)) == before + 1
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")
+def test_a_text_that_repeats_takes_fewer_passes_and_the_log_says_so(servers):
+    ours, stock = servers
+    options, before = {"prompt": "abcabcabd", "max_tokens": 400, "temperature": 0}, ours.logged()
+    found, expected = (s.client.completions.create(model=s.model, **options) for s in servers)
+    assert found.choices == expected.choices
+    tokens, passes = ours.logged(len(before) + 1)[-1]
+    assert passes < tokens == 400
+    assert "treespec" not in stock.log.read_text().replace(stock.model, "")
+
+
+def test_concurrent_requests(servers):
+    def ask(server, at):
+        sampling = {"seed": at, "temperature": 0.8} if at % 3 == 0 else {}
+        return server.chat("abcdefgh"[: at + 1] * 2, stream=at % 2 == 1, **sampling)
+
+    ours, stock = servers
+    with ThreadPoolExecutor(8) as pool:
+        found = list(pool.map(ask, [ours] * 8, range(8)))
+    assert found == [ask(stock, at) for at in range(8)]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_hangs_up_stops_its_decoding(servers, stream):
+    ours, stock = servers
+    before = len(ours.logged())
+    with suppress(openai.APITimeoutError):
+        answer = ours.request(max_tokens=ENDLESS, stream=stream, timeout=1)
+        while not next(answer).choices[0].delta.content:
+            pass
+        answer.close()
+    assert 0 < ours.logged(before + 1)[-1][0] < ENDLESS / 2
+    assert ours.chat() == stock.chat()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"model": "another"},
+        {"temperature": -1},
+        {"extra_body": {"messages": 3}},
+        {"text": ""},
+    ],
+    ids=str,
+)
+def test_a_bad_request_fails_as_on_the_stock_server_and_leaves_it_working(servers, options):
+    statuses = []
+    for server in servers:
+        with pytest.raises(openai.APIStatusError) as error:
+            server.chat(**options)
+        statuses.append(error.value.status_code)
+    assert statuses[0] == statuses[1]
+    assert servers[0].chat() == servers[1].chat()
+
+
+def test_a_request_that_trees_cannot_serve_is_answered_plainly(servers):
+    options = {"extra_body": {"generation_config": '{"num_beams": 2}'}}
+    assert servers[0].chat(**options) == servers[1].chat(**options)
+    servers[0].wait_for("decoded plainly, as tree decoding cannot take beam search")
+
+
+@pytest.mark.parametrize("learns", [False, True])
+@pytest.mark.parametrize("drafter", [None, "eagle3"])
+def test_the_drafter_learns_across_requests_only_if_asked(drafter, learns, tmp_path, monkeypatch):
+    from tests.heads.test_decoding import load_target
+
+    load_target().save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    runs = []
+    monkeypatch.setattr(Stats, "_summary", lambda stats, _: runs.append(stats))
+    loader = TreeLoader("cpu", "float32", drafter and str(TINY / drafter), learns)
+    model = loader.load_model_and_processor(f"{tmp_path}@main")[0]
+    for _ in range(2):
+        model.generate(tiny.PROMPT, max_new_tokens=40, nodes=15)
+    assert runs[1].passes < runs[0].passes if learns else runs[1].passes == runs[0].passes
+
+
+def test_bad_flags_are_refused_before_a_model_loads(cli, folder):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        status, _, err = cli("serve", folder, "--port", taken.getsockname()[1])
+    assert (status, "already in use" in err) == (2, True)
+    assert "--port must be" in cli("serve", folder, "--port", 70000).err
+    assert (
+        "cannot use --device abacus" in cli("serve", folder, "--port", 0, "--device", "abacus").err
+    )

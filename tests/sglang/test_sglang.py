@@ -1,0 +1,167 @@
+"""The plug-in in the real SGLang, on the CPU: ``make test-sglang``."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers as hf
+from huggingface_hub import snapshot_download
+
+from treespec.cli._bench._prompts import BUILT_IN, read_prompts
+
+MODEL, WIDTH = "HuggingFaceTB/SmolLM2-135M-Instruct", 12
+PROMPTS = os.environ.get("GROUNDED_PROMPTS", str(BUILT_IN))
+TREES = {"speculative_algorithm": "TREESPEC"}
+NGRAM = {"speculative_algorithm": "NGRAM", "speculative_ngram_capacity": 10**6}
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """Nine grounded prompts, eight at a time, unless the job says otherwise."""
+    model = snapshot_download(MODEL, allow_patterns=["*.json", "merges.txt", "model.safetensors"])
+    chats = [each.chat for each in read_prompts(PROMPTS) if each.category != "chat"]
+    template = hf.AutoTokenizer.from_pretrained(model).apply_chat_template
+    prompts = template(chats, add_generation_prompt=True, return_dict=False)
+
+    def run(settings, environment=(), **job):
+        folder = tmp_path_factory.mktemp("job")
+        job = {"settings": {"model_path": model} | settings, "prompts": prompts, "tokens": 96} | job
+        (folder / "job.json").write_text(json.dumps(job))
+        loopback = {
+            "SGLANG_HOST_IP": "127.0.0.1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/ranks",
+        }
+        own = {"JOB": str(folder), "SGLANG_USE_CPU_ENGINE": "1", "HF_HUB_OFFLINE": "1"}
+        done = subprocess.run(
+            [sys.executable, "-m", "tests.sglang.engine"],
+            env=os.environ | loopback | own | dict(environment),
+            cwd=Path(__file__).parents[2],
+            capture_output=True,
+            text=True,
+            timeout=900,
+            check=False,
+        )
+        if not (folder / "results.json").exists():
+            raise RuntimeError(done.stderr[-6000:])
+        logs = [each.read_text().splitlines() for each in folder.glob("*.events")]
+        ranks = [list(map(json.loads, lines)) for lines in logs]
+        results = json.loads((folder / "results.json").read_text())
+        return results | {"prompts": job["prompts"], "ranks": ranks}
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def plain(run):
+    return run({})
+
+
+@pytest.fixture(scope="module")
+def drafted(run):
+    return run(TREES, abort=True)
+
+
+def texts(result):
+    return [each["output_ids"] for each in result["answers"]]
+
+
+def truths(result):
+    return [prompt + text for prompt, text in zip(result["prompts"], texts(result), strict=True)]
+
+
+def total(result, field):
+    return sum(each["meta_info"][field] for each in result["answers"])
+
+
+def events(rank, method="_prepare_draft_tokens"):
+    return [each for name, each in rank if name == method]
+
+
+def assert_equal(found, expected):
+    assert texts(found) == texts(expected)
+    logprobs = [
+        [
+            entry[0]
+            for each in side["answers"]
+            for entry in each["meta_info"]["output_token_logprobs"]
+        ]
+        for side in (found, expected)
+    ]
+    assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-3)
+
+
+def test_true_tokens_behind_wrong_siblings(run, plain):
+    found = run(TREES, truths=truths(plain))
+    assert_equal(found, plain)
+    assert total(found, "completion_tokens") > 3.5 * total(found, "spec_verify_ct")
+    assert max(len(step["running"]) for step in events(found["ranks"][0])) == 8
+
+
+def test_a_causal_mask_in_place_of_the_trees_is_caught(run, plain):
+    found = run(TREES, truths=truths(plain), causal=True, tokens=24)
+    assert texts(found) != [text[:24] for text in texts(plain)]
+
+
+def test_our_drafter_gives_the_same_text_in_fewer_steps_than_ngram(run, plain, drafted):
+    rival = run(NGRAM)
+    for side in (drafted, rival):
+        assert_equal(side, plain)
+        assert side["settings"]["speculative_num_draft_tokens"] == WIDTH
+    ours, theirs = (total(side, "spec_verify_ct") for side in (drafted, rival))
+    print(f"\n{total(plain, 'completion_tokens')} tokens: {ours} steps, and {theirs} with NGRAM")
+    assert ours < theirs
+    assert drafted["settings"]["disable_overlap_schedule"]
+
+
+def test_a_finished_or_aborted_request_frees_its_state(drafted):
+    (rank,) = drafted["ranks"]
+    assert drafted["aborted"]["meta_info"]["finish_reason"]["type"] == "abort"
+    assert events(rank)[-1]["held"] == ["aborted"]
+    assert all(step["held"] == step["running"] for step in events(rank))
+    assert rank[-1] == ["note_request_finished", []]
+
+
+def test_a_retracted_request_frees_its_state_and_goes_on(run, plain):
+    often = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "5"}
+    found = run(TREES, often, truths=truths(plain))
+    assert_equal(found, plain)
+    assert total(found, "num_retractions") > 0
+    assert all(step["held"] == step["running"] for step in events(found["ranks"][0]))
+
+
+def test_at_a_breadth_of_one_it_drafts_chains(run, plain):
+    found = run(TREES | {"speculative_ngram_max_bfs_breadth": 1}, causal=True)
+    assert_equal(found, plain)
+    assert total(found, "completion_tokens") > 2 * total(found, "spec_verify_ct")
+
+
+def test_every_rank_verifies_the_same_trees(run, tmp_path):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
+    config = hf.LlamaConfig(**sizes, num_attention_heads=4, vocab_size=128, initializer_range=0.1)
+    hf.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    settings = {"model_path": str(tmp_path), "skip_tokenizer_init": True}
+    prompts = [[3 + at, 5, 7, 3, 5, 9] for at in range(8)]
+    cores = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
+    found = run(settings | TREES | {"tp_size": 2}, cores, prompts=prompts)
+    assert_equal(found, run(settings, prompts=prompts))
+    first, second = ([step["trees"] for step in events(rank)] for rank in found["ranks"])
+    assert first == second
+    assert total(found, "completion_tokens") > 1.1 * total(found, "spec_verify_ct")
+
+
+@pytest.mark.parametrize(
+    ("settings", "job", "cause"),
+    [
+        ({}, {"release": "1.1.0"}, r"needs SGLang 1\.0\.x, and this is 1\.1\.0"),
+        ({"speculative_ngram_external_corpus_path": "a.jsonl"}, {}, "with an external corpus"),
+    ],
+)
+def test_what_it_cannot_serve_is_refused_at_the_start(run, settings, job, cause):
+    with pytest.raises(RuntimeError, match=cause):
+        run(TREES | settings, **job)

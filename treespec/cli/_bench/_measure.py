@@ -1,0 +1,101 @@
+"""Decoding each prompt greedily on every side, in an order that rotates."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from time import perf_counter
+from typing import Any
+
+from tqdm import tqdm
+
+from treespec import hf
+from treespec.cli._bench._prompts import Prompt
+from treespec.cli._bench._report import PLAIN, Run
+from treespec.cli._models import encode
+
+# The fastest of five settings on the built-in prompts.
+LOOKUP = {"prompt_lookup_num_tokens": 11, "max_matching_ngram_size": 3}
+WARM_UP = "Say this twice: one, two, three, four, five, six."
+
+# It takes the inputs, a Stats to fill if it can, and `generate`'s options.
+Side = Callable[..., Any]
+
+
+def stock(model: Any, **own: Any) -> Side:
+    return lambda inputs, _, **options: model.generate(**inputs.to(model.device), **own, **options)
+
+
+def trees(model: Any, **own: Any) -> Side:
+    return lambda inputs, stats, **options: hf.generate(
+        model, **inputs.to(model.device), stats=stats, **own, **options
+    )
+
+
+class TokenTimes:
+    """A streamer that notes when the prompt comes, and then each lot of new tokens."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, tokens: Any) -> None:
+        self.times.append(perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def warm_up(side: Side, tokenizer: Any, batch: int) -> None:
+    chats = [[{"role": "user", "content": WARM_UP}]] * batch
+    side(encode(tokenizer, chats), None, **_greedy(24))
+
+
+def measure(
+    sides: dict[str, Side],
+    batches: list[list[Prompt]],
+    tokenizer: Any,
+    new_tokens: int,
+    raw: bool = False,
+) -> list[Run]:
+    """A run for each side, batch and turn. A later turn follows plain decoding's answer."""
+    for side in sides.values():
+        warm_up(side, tokenizer, len(batches[0]))
+    runs: list[Run] = []
+    names, turns = list(sides), sum(1 + len(batch[0].later_turns) for batch in batches)
+    with tqdm(total=turns * len(sides), desc="measuring", unit="run") as progress:
+        for batch in batches:
+            chats = [list(prompt.chat) for prompt in batch]
+            for turn in range(1 + len(batch[0].later_turns)):
+                first, results = len(runs) // len(names) % len(names), {}
+                for name in names[first:] + names[:first]:
+                    results[name] = _timed(sides[name], encode(tokenizer, chats, raw), new_tokens)
+                    progress.update()
+                answers = results[PLAIN][0]
+                for name in names:
+                    about = name, batch[0].id, batch[0].category, turn + 1
+                    runs.append(Run(*about, results[name][0] == answers, **results[name][1]))
+                for chat, prompt, answer in zip(chats, batch, answers, strict=True):
+                    text = tokenizer.decode(answer, skip_special_tokens=True)
+                    for message in prompt.later_turns[turn : turn + 1]:
+                        chat.append({"role": "assistant", "content": text})
+                        chat.append({"role": "user", "content": message})
+    return runs
+
+
+def _timed(side: Side, inputs: Any, new_tokens: int) -> tuple[list[list[int]], dict[str, Any]]:
+    stats, streamer, start = hf.Stats(), TokenTimes(), perf_counter()
+    output = side(inputs, stats, streamer=streamer, **_greedy(new_tokens))
+    answers = output[:, inputs["input_ids"].shape[1] :].tolist()
+    end = perf_counter()
+    return answers, {
+        "tokens": sum(map(len, answers)),
+        "passes": stats.passes or len(streamer.times) - 1,  # transformers streams once a pass.
+        "seconds": end - start,
+        "decode_seconds": end - streamer.times[1],
+        "stats": asdict(stats) if stats.passes else {},
+    }
+
+
+def _greedy(new_tokens: int) -> dict[str, Any]:
+    """Whatever the model's own `generation_config` says."""
+    unset = dict.fromkeys(("temperature", "top_k", "top_p", "max_length"))
+    fixed = {"do_sample": False, "num_beams": 1, "return_dict_in_generate": False}
+    return {"max_new_tokens": new_tokens, **fixed, **unset}

@@ -1,0 +1,85 @@
+"""The runs' figures by category, as a table and as a plot."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+PLAIN, OURS = "plain", "treespec"
+COLOURS = "#1b7f5c", "#a9b1b8", "#5b6770"
+
+
+@dataclass(frozen=True)
+class Run:
+    """One side's answer to one turn of a prompt."""
+
+    side: str
+    prompt: str
+    category: str
+    turn: int
+    equal: bool  # to plain decoding's
+    tokens: int
+    passes: int
+    seconds: float
+    decode_seconds: float  # from the first token on
+    stats: dict[str, Any]  # of a side that is treespec's
+
+
+def total(runs: list[Run], side: str, field: str) -> float:
+    return float(sum(getattr(run, field) for run in runs if run.side == side))
+
+
+def speedup(runs: list[Run], side: str, time: str = "seconds") -> float:
+    """In tokens a second, since a text that differs may have another length."""
+    ours, plain = (total(runs, each, "tokens") / total(runs, each, time) for each in (side, PLAIN))
+    return ours / plain
+
+
+def tokens_per_pass(runs: list[Run], side: str) -> float:
+    return total(runs, side, "tokens") / total(runs, side, "passes")
+
+
+def groups(runs: list[Run]) -> list[tuple[str, list[Run]]]:
+    """Each category, if there are several, and then all."""
+    found: dict[str, list[Run]] = {}
+    for run in runs:
+        found.setdefault(run.category, []).append(run)
+    return [*(found.items() if len(found) > 1 else ()), ("all", runs)]
+
+
+def rivals(runs: list[Run]) -> list[str]:
+    return list(dict.fromkeys(run.side for run in runs if run.side != PLAIN))
+
+
+def table(runs: list[Run]) -> str:
+    sides, width = rivals(runs), max(len(name) for name, _ in [*groups(runs), ("category", [])])
+    lines = [
+        f"{'':{width}}{PLAIN:>10}" + "".join(f"   {side:^30}" for side in sides).rstrip(),
+        f"{'category':{width}}  tokens/s" + "   speed-up  tokens/pass    equal" * len(sides),
+    ]
+    for name, own in groups(runs):
+        line = f"{name:{width}}{total(own, PLAIN, 'tokens') / total(own, PLAIN, 'seconds'):10.1f}"
+        for side in sides:
+            equal = f"{total(own, side, 'equal'):.0f}/{total(own, PLAIN, 'equal'):.0f}"
+            line += f"{speedup(own, side):10.2f}x{tokens_per_pass(own, side):13.2f}{equal:>9}"
+        lines.append(line)
+    decoding = (f"{side} {speedup(runs, side, 'decode_seconds'):.2f}x" for side in sides)
+    lines += ["", f"Times include the prefill. From the first token on: {', '.join(decoding)}."]
+    reasons = {run.stats["reason"] for run in runs if run.stats.get("reason")}
+    return "\n".join(lines + [f"Not every step had a tree: {each}." for each in sorted(reasons)])
+
+
+def draw(figure: Any, runs: list[Run]) -> Any:
+    sides, named, axes = rivals(runs), groups(runs), figure.subplots()
+    figure.set_figheight(min(40, 1 + 0.17 * len(named) * len(sides)))
+    rows, height = np.arange(len(named)), 0.8 / len(sides)
+    for at, (side, colour) in enumerate(zip(sides, COLOURS, strict=False)):
+        ratios = [speedup(own, side) for _, own in named]
+        bars = axes.barh(rows - 0.4 + (at + 0.5) * height, ratios, height, label=side, color=colour)
+        axes.bar_label(bars, fmt="%.2f", fontsize=8, padding=2)
+    axes.axvline(1, color="black", linewidth=0.6, linestyle=":")
+    axes.set_yticks(rows, [name for name, _ in named], parse_math=False)
+    axes.set(xlabel="speed-up over plain generate", ylim=(len(named) - 0.5, -0.5))
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(frameon=False, loc="outside upper center", ncols=len(sides))
+    return figure

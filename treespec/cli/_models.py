@@ -1,0 +1,73 @@
+"""A model and its drafter, as the commands' flags name them. torch is imported only to load."""
+
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+DTYPES = ["float32", "bfloat16", "float16"]
+MODEL_HELP = "a hub name or a folder"
+DRAFTER_HELP = "a trained head's hub name or folder, or mtp for the model's own"
+DRAFT_MODEL_HELP = "draft with this smaller model, which has the same tokenizer"
+RAW_HELP = "continue the text, without the chat template"
+
+
+def add_device_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--device", help="a torch device (default: cuda if there is one, else cpu)")
+    add("--dtype", choices=DTYPES, help="(default: float32 on a CPU, else the checkpoint's)")
+
+
+def device_and_dtype(options: Namespace) -> tuple[Any, str]:
+    from treespec import hf  # noqa: F401, I001 - first, as it names the extra if torch is missing
+    import torch
+
+    name = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        device = torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"cannot use --device {name}: {error}") from None
+    return device, options.dtype or ("float32" if device.type == "cpu" else "auto")
+
+
+def load(options: Namespace) -> tuple[Any, Any, dict[str, Any]]:
+    """The model, its tokenizer, and the keywords that give `hf.generate` its drafter."""
+    device, dtype = device_and_dtype(options)
+    import transformers
+
+    from treespec import hf
+
+    def load_model(name: str) -> Any:
+        model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        return hf.prepack(model.to(device))
+
+    transformers.logging.disable_progress_bar()
+    model = load_model(options.model)
+    tokenizer, drafting = transformers.AutoTokenizer.from_pretrained(options.model), {}
+    if options.drafter is not None:
+        drafting["drafter"] = hf.load_drafter(options.drafter, model)
+    if options.draft_model:
+        drafts_with = transformers.AutoTokenizer.from_pretrained(options.draft_model)
+        if not drafts_with.get_vocab().items() <= tokenizer.get_vocab().items():
+            raise ValueError(f"{options.draft_model} has another tokenizer than {options.model}")
+        drafting["assistant_model"] = load_model(options.draft_model)
+    return model, tokenizer, drafting
+
+
+def encode(tokenizer: Any, chats: list[list[dict[str, str]]], raw: bool = False) -> Any:
+    """Without a template, a chat's messages are paragraphs."""
+    options = {"return_tensors": "pt", "padding": len(chats) > 1}
+    if raw or not tokenizer.chat_template:
+        texts = ["\n\n".join(message["content"] for message in chat) for chat in chats]
+        return tokenizer(texts, return_token_type_ids=False, **options)
+    return tokenizer.apply_chat_template(
+        chats, add_generation_prompt=True, return_dict=True, **options
+    )
+
+
+def check_length(model: Any, prompt_tokens: int, new_tokens: int, prompt: str) -> None:
+    from treespec.modeling._models import position_limit
+
+    if prompt_tokens + new_tokens > position_limit(model) + 1:
+        raise ValueError(
+            f"{prompt}'s {prompt_tokens} tokens and --max-new-tokens {new_tokens} do not fit in "
+            f"the model's {position_limit(model)} positions"
+        )

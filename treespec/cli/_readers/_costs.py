@@ -1,0 +1,79 @@
+"""The time of a verify pass, by width."""
+
+import re
+from reprlib import repr as brief
+from typing import Any
+
+from treespec.cli._readers._documents import (
+    COMMENT,
+    NAME,
+    is_document,
+    plain,
+    value_of,
+)
+from treespec.cli._readers._tables import (
+    INDEX,
+    MAX_LINES,
+    number_in,
+    one_column,
+    read_cell,
+    read_table,
+)
+
+_WIDTH, _TIME = r".*(width|rows).*", r"(.*[\W_])?([mnuµμ]?s|sec\w*|time|latency|costs?)([\W_].*)?"
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+
+
+def read_costs(text: str) -> dict[int, float]:
+    """``width:time`` pairs, a mapping or a list of pairs, or a table."""
+    text, costs, shown = plain(text), {}, {}
+    for where, pair in _cost_pairs(text):
+        if not isinstance(pair, list | tuple) or len(pair) != 2:
+            raise ValueError(f"costs must be pairs of a whole width and a time, got {brief(pair)}")
+        width, time = (read_cell(str(each), where) for each in pair)
+        if width % 1 or "," in str(pair[0]):
+            raise ValueError(f"{where}: a width must be a whole number, got {brief(pair[0])}")
+        if width in costs:
+            raise ValueError(f"costs has the width {width} twice")
+        costs[int(width)], shown[int(width)] = time, (where, str(pair[1]))
+    # A wider pass never takes half the time, so such a separator may be one of thousands.
+    for width, (where, cell) in shown.items():
+        if _THOUSANDS.fullmatch(cell) and costs[width] < costs.get(1, 0) / 2:
+            raise _ambiguous(where, cell)
+    return costs
+
+
+def _cost_pairs(text: str) -> list[tuple[str, Any]]:
+    if text.count(":") + text.count("=") > MAX_LINES:
+        raise ValueError(f"costs may have at most {MAX_LINES} entries")
+    typed = COMMENT.sub("", text)
+    typed = typed[name.end() :] if (name := NAME.match(typed)) else typed
+    if re.match(r"""[\s"']*+\d++["']?\s*+[:=]|\s*+\{\s*+\d++\s*+=""", typed):
+        words = re.sub(" ?[:=] ?", ":", re.sub(r"[\s{}\"',;]+", " ", typed)).split(
+            maxsplit=MAX_LINES
+        )
+        return [(f"costs: {brief(word)}", word.split(":")) for word in words]
+    if is_document(text):
+        value = value_of(text, "costs", "(verify_)?costs")
+        return [("costs", pair) for pair in (value if isinstance(value, list) else [value])]
+    columns, delimiter = read_table(text, "costs", _WIDTH)
+    if any(column.name for column in columns):
+        columns = columns[not columns[0].name :]  # a data frame's index
+        columns = [c for c in columns if c.has_numbers and not re.fullmatch(INDEX, c.name)]
+        if widths := [column for column in columns if re.fullmatch(_WIDTH, column.name)]:
+            others = [column for column in columns if column not in widths]
+            times = [c for c in others if re.fullmatch(_TIME, c.name) and "/" not in c.name]
+            columns = [one_column(widths, "costs", "width")]
+            columns += [one_column(times or others, "costs", "time")]
+    cells = {f"costs: line {line}": cell for c in columns[-1:] for line, cell in c.cells.items()}
+    with_comma = {where: cell for where, cell in cells.items() if "," in cell}
+    if delimiter != ";" and with_comma and all(map(_THOUSANDS.fullmatch, with_comma.values())):
+        raise _ambiguous(*next(iter(with_comma.items())))
+    return list(zip(cells, zip(*(c.cells.values() for c in columns), strict=True), strict=True))
+
+
+def _ambiguous(where: str, cell: str) -> ValueError:
+    whole = re.sub("[.,]", "", cell)
+    return ValueError(
+        f"{where}: {cell} may be {whole} or {number_in(cell)}; write it as one of those"
+    )

@@ -1,0 +1,149 @@
+"""A switch on a model, for scripts that never call `generate` themselves."""
+
+import copy
+import inspect
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import update_wrapper
+from operator import itemgetter
+from typing import Any, TypeVar
+
+from treespec.hf._generate import EndsOnce, keywords_for_trees, tree_decoding
+from treespec.hf._heads import HeadDrafter
+from treespec.hf._options import OWN_OPTIONS, read_options
+from treespec.hf._support import USE_GENERATE, Refusal
+from treespec.hf._wrappers import unwrapped
+
+Model = TypeVar("Model")
+DRAFTER_OPTIONS = "drafter", "assistant_model", "shape"
+
+
+def enable(model: Model, **options: Any) -> Model:
+    """From now on ``model.generate`` decodes through trees, whoever calls it. Returns the model.
+
+    `options` are those that `generate` adds, and a call may give its own. A call that trees cannot
+    serve runs plainly, with one warning for each reason.
+    """
+    target = _switched(model)
+    if unknown := options.keys() - {*OWN_OPTIONS, *DRAFTER_OPTIONS}:
+        raise TypeError(
+            f"enable takes {', '.join(OWN_OPTIONS)} and assistant_model, got {min(unknown)}; "
+            "transformers' own settings go in model.generation_config"
+        )
+    read_options(target, None, **options)  # A mistake shows here, and not deep in a pipeline.
+    current = target.generate
+    plain = current.plain if isinstance(current, _Enabled) else current
+    target.generate = _Enabled(target, plain, options)
+    return model
+
+
+def disable(model: Any) -> None:
+    """Undoes `enable`, if it is on. Calls that have begun end as they began."""
+    target = _switched(model)
+    if isinstance(current := target.generate, _Enabled):
+        if getattr(current.plain, "__func__", None) is getattr(type(target), "generate", ...):
+            vars(target).pop("generate", None)
+        else:
+            target.generate = current.plain
+
+
+def _switched(model: Any) -> Any:
+    """Wrappers pass `generate` on to it, and may be taken off later."""
+    target = unwrapped(model)
+    if isinstance(model, type) or not callable(getattr(target, "generate", None)):
+        raise TypeError(
+            "model must be one with a generate method, such as a pipeline's .model, "
+            f"got {type(model).__name__}"
+        )
+    return target
+
+
+class _Enabled:
+    """A model's `generate`. It keeps nothing of a call, so threads can share it."""
+
+    def __init__(self, model: Any, plain: Callable[..., Any], options: dict[str, Any]) -> None:
+        self.model, self.plain, self.options = model, plain, options
+        self.warned: set[str] = set()
+        update_wrapper(self, plain, updated=())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Enabled":
+        options = dict(self.options)
+        if isinstance(options.get("drafter"), HeadDrafter):
+            options["drafter"] = options["drafter"]._for_copy(memo)
+        return _Enabled(copy.deepcopy(self.model, memo), copy.deepcopy(self.plain, memo), options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickled model comes back with its plain `generate`, and so opens without treespec."""
+        return itemgetter(0), ([self.plain],)
+
+    def __call__(self, *inputs: Any, **keywords: Any) -> Any:
+        if keywords.get("custom_generate") is tree_decoding:
+            return self.plain(*inputs, **keywords)
+        if 1 < len(inputs) <= len(names := _positional_names(self.plain)):
+            keywords = dict(**dict(zip(names[1:], inputs[1:], strict=False)), **keywords)
+            inputs = inputs[:1]
+        with ExitStack() as cleanup:
+            if (streamer := keywords.get("streamer")) is not None:
+                streamer = keywords["streamer"] = _Restartable(streamer)
+                cleanup.callback(streamer.close)
+            options = self._with_defaults(keywords)
+            try:
+                return self.plain(*inputs, **keywords_for_trees(self.model, options))
+            except Refusal as refusal:
+                reason = str(refusal).removesuffix(f", {USE_GENERATE}")
+            self._report(reason, options)
+            if streamer is not None:
+                streamer.restart()
+            return self.plain(*inputs, **_without(keywords, OWN_OPTIONS))
+
+    def _with_defaults(self, keywords: dict[str, Any]) -> dict[str, Any]:
+        """A call that says how to draft replaces all that `enable` was told about that."""
+        chosen = {
+            name: keywords[name] for name in DRAFTER_OPTIONS if keywords.get(name) is not None
+        }
+        defaults = _without(self.options, DRAFTER_OPTIONS) if chosen else self.options
+        return defaults | _without(keywords, DRAFTER_OPTIONS) | chosen
+
+    def _report(self, reason: str, options: dict[str, Any]) -> None:
+        if (stats := options.get("stats")) is not None:
+            stats.method, stats.reason = "plain", reason
+        if options.get("seed") is not None:
+            reason += "; seed= then has no effect"
+        if reason not in self.warned:
+            self.warned.add(reason)
+            warnings.warn(f"this call runs without treespec, as {reason}", RuntimeWarning, 3)
+
+
+def _positional_names(function: Callable[..., Any]) -> list[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+
+
+def _without(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in names}
+
+
+class _Restartable(EndsOnce):
+    """A streamer gets the prompt before a call is refused, and must not get it or its end twice."""
+
+    def __init__(self, streamer: Any) -> None:
+        super().__init__(streamer)
+        self._puts = self._repeats = 0
+
+    def put(self, value: Any) -> None:
+        if self._repeats:
+            self._repeats -= 1
+        else:
+            self._puts += 1
+            super().put(value)
+
+    def end(self) -> None:
+        if self._puts > 1:
+            self.close()
+
+    def restart(self) -> None:
+        self._repeats = self._puts
+
+    def close(self) -> None:
+        super().end()

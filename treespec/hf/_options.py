@@ -1,0 +1,109 @@
+"""The options that treespec adds to `generate`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from os import PathLike
+from typing import Any
+
+from treespec.core._checks import checked_integer
+from treespec.core._choices import MAX_PATHS
+from treespec.core._shape import TreeShape
+from treespec.core._topology import Topology, in_choice_order
+from treespec.decode._drafts import is_batch_drafter
+from treespec.decode._stats import Stats
+from treespec.drafters._drafters import Merged, as_topology
+from treespec.hf._draft_model import ModelDrafter
+from treespec.hf._heads import HeadDrafter, assistant_drafter, named_drafter
+from treespec.hf._ranks import Ranks
+
+OWN_OPTIONS = "drafter", "nodes", "shape", "seed", "cuda_graph", "stats", "process_group"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    drafter: Any
+    shape: Topology | None
+    nodes: int | None
+    seeds: list[int]  # as int64
+    cuda_graph: bool | None
+    stats: Stats
+    ranks: Ranks
+
+
+def read_options(
+    model: Any,
+    batch: int | None,
+    *,
+    drafter: Any = None,
+    assistant_model: Any = None,
+    nodes: Any = None,
+    shape: Any = None,
+    seed: Any = None,
+    cuda_graph: Any = None,
+    stats: Any = None,
+    process_group: Any = None,
+) -> Options:
+    """Checks them for a batch of that size, or with None for any."""
+    if stats is not None and not isinstance(stats, Stats):
+        raise TypeError(f"stats must be a treespec.hf.Stats, got {type(stats).__name__}")
+    if cuda_graph is not None and not isinstance(cuda_graph, bool):
+        raise TypeError(f"cuda_graph must be True, False or None, got {cuda_graph!r}")
+    drafter = _choose_drafter(model, drafter, assistant_model, shape)
+    if nodes is None and shape is not None:
+        nodes = as_topology(shape).width - 1
+    return Options(
+        drafter=drafter,
+        shape=None if shape is None else in_choice_order(as_topology(shape)),
+        nodes=None if nodes is None else checked_integer(nodes, "nodes", 0, MAX_PATHS),
+        seeds=_read_seeds(seed, batch),
+        cuda_graph=cuda_graph,
+        stats=stats or Stats(),
+        ranks=Ranks(model, process_group),
+    )
+
+
+def _choose_drafter(
+    model: Any, drafter: Any, assistant: Any, shape: TreeShape | Topology | None
+) -> Any:
+    if drafter is None and assistant is None:
+        return Merged(shape)
+    if drafter is None:
+        return assistant_drafter(assistant, model) or ModelDrafter(assistant, shape)
+    is_name = isinstance(drafter, str | PathLike)
+    if assistant is not None or not (shape is None or is_name or type(drafter) is HeadDrafter):
+        raise ValueError("assistant_model and shape choose a drafter, so they cannot come with one")
+    if is_name:
+        return named_drafter(drafter, model)
+    if isinstance(drafter, HeadDrafter):
+        drafter._check_target(model)
+    has_start = callable(getattr(drafter, "start", None))
+    if isinstance(drafter, type) or not (has_start or is_batch_drafter(drafter)):
+        raise TypeError(
+            "drafter must be a head's name, or an object with a start method or with prefill, "
+            f"propose and commit, got {drafter!r}"
+        )
+    if not has_start:
+        if not isinstance(layers := getattr(drafter, "layers", None), tuple | list):
+            raise TypeError(f"a BatchDrafter's layers must be a tuple, got {type(layers).__name__}")
+        last = model.config.get_text_config(decoder=True).num_hidden_layers
+        for layer in layers:
+            checked_integer(layer, "each of a BatchDrafter's layers", -last - 1, last)
+    return drafter
+
+
+def _read_seeds(seed: Any, batch: int | None) -> list[int]:
+    """Each request's 64 bits, as a signed number."""
+    given: Any = 0 if seed is None else seed.tolist() if hasattr(seed, "tolist") else seed
+    is_many = isinstance(given, Sequence) and not isinstance(given, str | bytes)
+    seeds = list(given) if is_many else [given]
+    for each in seeds:
+        if isinstance(each, bool) or not isinstance(each, Integral):
+            raise TypeError(f"seed must be an integer, or one for each request, got {each!r}")
+        if not 0 <= int(each) < 2**64:
+            raise ValueError(f"seed must be in 0..{2**64 - 1}, got {each}")
+    if not is_many:
+        seeds = [int(seeds[0]) + request for request in range(batch or 1)]
+    if batch not in (None, len(seeds)):
+        raise ValueError(f"seed must be one number or one for each of {batch}, got {len(seeds)}")
+    return [(int(each) + 2**63) % 2**64 - 2**63 for each in seeds]

@@ -1,0 +1,66 @@
+"""NGRAM's worker with treespec's drafter. SGLang verifies, accepts and moves the KV cache."""
+
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from sglang.srt.distributed.parallel_state import get_tp_group
+from sglang.srt.speculative import ngram_worker
+
+from treespec.core._masks import attention_mask
+from treespec.core._tree import Tree
+from treespec.integrations._drafting import BatchDrafting
+
+
+class _NoCorpus:
+    """NGRAM's own would be compiled at the start, and take gigabytes."""
+
+    def __init__(self, **_: Any) -> None:
+        pass
+
+    def erase_match_state(self, _: Any) -> None:
+        pass
+
+
+class Worker(ngram_worker.NGRAMWorker):  # type: ignore[misc]
+    """The first rank alone drafts, and sends its trees to the others."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        with patch.object(ngram_worker, "NgramCorpus", _NoCorpus):
+            super().__init__(*arguments, **keywords)
+        self.ranks = get_tp_group()
+        # At a breadth of 1, SGLang's attention kernels take the rows for a chain.
+        self.drafting = BatchDrafting(self.draft_token_num, branching=self.topk > 1)
+
+    def forward_batch_generation(self, batch: Any, *arguments: Any, **keywords: Any) -> Any:
+        verifies = batch.forward_mode.is_decode()
+        result = super().forward_batch_generation(batch, *arguments, **keywords)
+        if verifies and self.ranks.is_first_rank:
+            rows = result.next_token_ids.view(len(batch.reqs), -1).tolist()
+            counts = result.accept_lens.tolist()
+            emitted = [tokens[:count] for tokens, count in zip(rows, counts, strict=True)]
+            self.drafting.update(batch.reqs, emitted, result.logits_output.next_token_logits)
+        return result
+
+    def _prepare_draft_tokens(self, batch: Any) -> tuple[np.ndarray, np.ndarray]:
+        fields = np.zeros((2, len(batch.reqs), self.draft_token_num), np.int64)
+        if self.ranks.is_first_rank:
+            texts = [(each.origin_input_ids_unpadded, each.output_ids) for each in batch.reqs]
+            self.drafting.propose(batch.reqs, texts, out=fields)
+        if self.ranks.world_size > 1:
+            shared = torch.from_numpy(fields)
+            torch.distributed.broadcast(shared, self.ranks.first_rank, self.ranks.cpu_group)
+        return fields[0].ravel(), attention_mask(Tree(*fields)).ravel()
+
+    def note_request_finished(self, *, rid: str, natural_stop: bool) -> None:
+        self.drafting.forget(lambda request: request.rid == rid)
+
+    def clear_cache_pool(self) -> None:
+        self.drafting.clear()
+
+    def insert_prompt_tails(self, batch: Any) -> None:
+        """A request's drafting starts at its first tree."""
+
+    def _update_ngram_corpus(self, batch: Any) -> None:
+        """The drafter learns from a step's result."""

@@ -1,20 +1,16 @@
 """`treespec serve` beside transformers' own server, through the real `openai` client."""
 
-import os
-import re
 import signal
 import socket
-import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
 
 import openai
 import pytest
 
-from tests.heads.test_decoding import TINY
+from tests.cli.servers import SCRIPT, Server
+from tests.heads.test_decoding import TINY, load_target
 from tests.hf import tiny
 from treespec.cli._server import TreeLoader
 from treespec.hf import Stats
@@ -24,46 +20,6 @@ ENDLESS = 90_000
 STOCK = """import sys
 from transformers.cli.serve import Serve
 Serve(sys.argv[1], device="cpu", host="127.0.0.1", port=int(sys.argv[2]))"""
-
-
-class Server:
-    def __init__(self, command, model, log):
-        self.model, self.log = str(model), log
-        with log.open("w") as file:
-            quiet = os.environ | {"HF_HUB_OFFLINE": "1"}
-            self.process = subprocess.Popen(command, stdout=file, stderr=file, env=quiet)
-
-    def wait_for(self, pattern, count=1):
-        deadline = time.monotonic() + 180
-        while len(found := re.findall(pattern, self.log.read_text())) < count:
-            assert self.process.poll() is None, self.log.read_text()
-            assert time.monotonic() < deadline, self.log.read_text()
-            time.sleep(0.1)
-        return found
-
-    def connect(self):
-        url = self.wait_for(r"http://127\.0\.0\.1:\d+")[0]
-        self.wait_for("Application startup complete")
-        closing = {"Connection": "close"}  # The server drops a connection after an error.
-        options = {"max_retries": 0, "timeout": 60, "default_headers": closing}
-        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", **options)
-
-    def logged(self, count=0):
-        """Each request's tokens and passes."""
-        lines = self.wait_for(r"treespec: (\d+) tokens in (\d+) passes: [\d.]+ tokens a", count)
-        return [tuple(map(int, line)) for line in lines]
-
-    def request(self, text="abcabcabd", **options):
-        options = {"model": self.model, "max_tokens": 60, "temperature": 0} | options
-        messages = [{"role": "user", "content": text}]
-        return self.client.chat.completions.create(messages=messages, **options)
-
-    def chat(self, *text, **options):
-        answer = self.request(*text, **options)
-        if options.get("stream"):
-            parts = [choice for chunk in answer for choice in chunk.choices]
-            return "".join(part.delta.content or "" for part in parts), parts[-1].finish_reason
-        return answer.choices[0].message.content, answer.choices[0].finish_reason, answer.usage
 
 
 @pytest.fixture(scope="module")
@@ -81,8 +37,8 @@ def folder(tmp_path_factory):
 def servers(folder, tmp_path_factory):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    logs, script = tmp_path_factory.mktemp("logs"), Path(sys.executable).with_name("treespec")
-    ours = Server([script, "serve", folder, "--port", "0", "--device", "cpu"], folder, logs / "a")
+    logs = tmp_path_factory.mktemp("logs")
+    ours = Server([SCRIPT, "serve", folder, "--port", "0", "--device", "cpu"], folder, logs / "a")
     stock = Server([sys.executable, "-c", STOCK, folder, str(port)], folder, logs / "b")
     try:
         ours.connect()
@@ -92,8 +48,7 @@ def servers(folder, tmp_path_factory):
         assert ours.process.wait(30) in (0, 130)
     finally:
         for server in (ours, stock):
-            server.process.terminate()
-            server.process.wait(30)
+            server.stop()
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -177,8 +132,6 @@ def test_a_request_that_trees_cannot_serve_is_answered_plainly(servers):
 @pytest.mark.parametrize("learns", [False, True])
 @pytest.mark.parametrize("drafter", [None, "eagle3"])
 def test_the_drafter_learns_across_requests_only_if_asked(drafter, learns, tmp_path, monkeypatch):
-    from tests.heads.test_decoding import load_target
-
     load_target().save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
     runs = []

@@ -1,5 +1,8 @@
 """Whatever comes in, a result or a clear error comes out, and a failed call changes nothing."""
 
+import inspect
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -109,9 +112,10 @@ def test_any_arguments_give_a_result_or_a_clear_error(name, data):
         message = str(error)
     else:
         return
-    assert any(
-        word in message for word in ("must", "may", "choices", "need", "take", "twice", "total")
-    )
+    # A clear message names an argument, and says what is wrong with it.
+    names = {*inspect.signature(function).parameters, *arguments}
+    assert names & set(re.findall(r"\w+", message)), message
+    assert re.search(r"must|may|need|take|twice|without|does not fit", message), message
     assert [array.tobytes() for array in arrays] == before
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import sys
 from pathlib import Path
 
 from tests.sglang import kernels, missing
@@ -107,6 +108,15 @@ def main():
         engine.shutdown()
 
 
+def serve(command):
+    """The manual's command, with what a CPU needs."""
+    from sglang.cli.main import main as command_line
+
+    settings = SETTINGS | JOB["settings"]
+    sys.argv = command + [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+    command_line()
+
+
 sglang = prepare()
 if __name__ == "__main__":
-    main()
+    serve(JOB["command"]) if "command" in JOB else main()

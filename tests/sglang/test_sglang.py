@@ -2,10 +2,16 @@
 
 import json
 import os
+import re
+import signal
+import socket
 import subprocess
 import sys
+import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import openai
 import pytest
 import torch
 import transformers as hf
@@ -13,16 +19,50 @@ from huggingface_hub import snapshot_download
 
 from treespec.cli._bench._prompts import BUILT_IN, read_prompts
 
+ROOT = Path(__file__).parents[2]
 MODEL, WIDTH = "HuggingFaceTB/SmolLM2-135M-Instruct", 12
 PROMPTS = os.environ.get("GROUNDED_PROMPTS", str(BUILT_IN))
 TREES = {"speculative_algorithm": "TREESPEC"}
 NGRAM = {"speculative_algorithm": "NGRAM", "speculative_ngram_capacity": 10**6}
 
 
+@contextmanager
+def engine(folder, job, environment=()):
+    (folder / "job.json").write_text(json.dumps(job))
+    own = {
+        "JOB": str(folder),
+        "SGLANG_USE_CPU_ENGINE": "1",
+        # These keep it on loopback.
+        "SGLANG_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/ranks",
+        "HF_HUB_OFFLINE": "1",
+    }
+    with open(folder / "log", "w") as log:
+        process = subprocess.Popen(
+            [sys.executable, "-m", "tests.sglang.engine"],
+            env=os.environ | own | dict(environment),
+            cwd=ROOT,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+    try:
+        yield process
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
+def model():
+    return snapshot_download(MODEL, allow_patterns=["*.json", "merges.txt", "model.safetensors"])
+
+
+@pytest.fixture(scope="module")
+def run(model, tmp_path_factory):
     """Nine grounded prompts, eight at a time, unless the job says otherwise."""
-    model = snapshot_download(MODEL, allow_patterns=["*.json", "merges.txt", "model.safetensors"])
     chats = [each.chat for each in read_prompts(PROMPTS) if each.category != "chat"]
     template = hf.AutoTokenizer.from_pretrained(model).apply_chat_template
     prompts = template(chats, add_generation_prompt=True, return_dict=False)
@@ -30,24 +70,10 @@ def run(tmp_path_factory):
     def run(settings, environment=(), **job):
         folder = tmp_path_factory.mktemp("job")
         job = {"settings": {"model_path": model} | settings, "prompts": prompts, "tokens": 96} | job
-        (folder / "job.json").write_text(json.dumps(job))
-        loopback = {
-            "SGLANG_HOST_IP": "127.0.0.1",
-            "GLOO_SOCKET_IFNAME": "lo",
-            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/ranks",
-        }
-        own = {"JOB": str(folder), "SGLANG_USE_CPU_ENGINE": "1", "HF_HUB_OFFLINE": "1"}
-        done = subprocess.run(
-            [sys.executable, "-m", "tests.sglang.engine"],
-            env=os.environ | loopback | own | dict(environment),
-            cwd=Path(__file__).parents[2],
-            capture_output=True,
-            text=True,
-            timeout=900,
-            check=False,
-        )
+        with engine(folder, job, environment) as process:
+            process.wait(900)
         if not (folder / "results.json").exists():
-            raise RuntimeError(done.stderr[-6000:])
+            raise RuntimeError((folder / "log").read_text()[-6000:])
         logs = [each.read_text().splitlines() for each in folder.glob("*.events")]
         ranks = [list(map(json.loads, lines)) for lines in logs]
         results = json.loads((folder / "results.json").read_text())
@@ -165,3 +191,21 @@ def test_every_rank_verifies_the_same_trees(run, tmp_path):
 def test_what_it_cannot_serve_is_refused_at_the_start(run, settings, job, cause):
     with pytest.raises(RuntimeError, match=cause):
         run(TREES | settings, **job)
+
+
+def test_the_manuals_command_serves_the_same_text_over_http(model, plain, tmp_path):
+    command = re.search(r"^sglang .*", (ROOT / "docs" / "serving.md").read_text(), re.MULTILINE)[0]
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    job = {"command": command.replace(MODEL, model).split(), "settings": {"port": port}}
+    with engine(tmp_path, job) as process:
+        deadline = time.monotonic() + 600
+        while "ready to roll" not in (log := (tmp_path / "log").read_text()):
+            assert process.poll() is None, log
+            assert time.monotonic() < deadline, log
+            time.sleep(1)
+        client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none")
+        options = {"prompt": plain["prompts"][2], "max_tokens": 96, "temperature": 0}
+        answer = client.completions.create(model=model, **options)
+    assert answer.choices[0].text == plain["answers"][2]["text"]
+    assert list(tmp_path.glob("*.events"))

@@ -31,6 +31,7 @@ def engine(folder, job, environment=()):
     (folder / "job.json").write_text(json.dumps(job))
     own = {
         "JOB": str(folder),
+        "PYTHONDONTWRITEBYTECODE": "",  # SGLang is unpacked, not installed, so nothing compiled it.
         "SGLANG_USE_CPU_ENGINE": "1",
         # These keep it on loopback.
         "SGLANG_HOST_IP": "127.0.0.1",

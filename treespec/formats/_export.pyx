@@ -132,7 +132,8 @@ cdef class Export:
         elif self.out is None:
             job.size = needed
         if job.size < needed:
-            raise ValueError(f"the mask must have {needed} elements or more, got {job.size}")
+            mask = "out's mask" if total is None else "a mask of this total"
+            raise ValueError(f"{mask} must have {needed} elements or more, got {job.size}")
         cdef int dtype = TS_UINT8 if self.given_dtype() == TS_UINT8 else TS_BOOL
         job.mask = <uint8_t*>self.take(dtype, Extent(device, UNBATCHED, job.size, ABSENT)).data
         if not packed:

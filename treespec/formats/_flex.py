@@ -15,9 +15,13 @@ def flex_mask_mod(tree: Tree, past: Any = 0) -> Callable[[Any, Any, Any, Any], A
     """
     from torch.utils.dlpack import from_dlpack
 
-    # The compiler takes only tensors that own their memory, and are no views.
-    pasts = from_dlpack(position_ids(tree, past))[..., 0].reshape(-1).clone()
     visible = from_dlpack(attention_mask(tree))
+    try:
+        positions = from_dlpack(position_ids(tree, past))
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"past is the root's position, and {error}") from None
+    # The compiler takes only tensors that own their memory, and are no views.
+    pasts = positions[..., 0].reshape(-1).clone()
     batched, width = visible.ndim == 3, tree.width
     visible = visible.reshape(-1, width, width).clone()
 

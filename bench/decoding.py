@@ -43,7 +43,7 @@ def main():
         for side in rivals(runs):
             rows = sum(run.stats["rows"] for run in runs if run.side == side)
             print(
-                f"{work}, {side}: {speedup(runs, side, 'decode_seconds'):.2f}x plain, "
+                f"{work}, {side}: {speedup(runs, side, prefill=False):.2f}x plain, "
                 f"{speedup(runs, side):.2f}x with the prefill; {tokens_per_pass(runs, side):.2f} "
                 f"tokens and {rows / total(runs, side, 'passes'):.1f} rows a pass"
             )

@@ -58,14 +58,26 @@ def test_the_table_and_the_files_hold_the_same_runs(bench, folder):
         ("161", 1),
     }
     assert all(run.equal and run.tokens == 20 for run in runs)
+    assert {run.decode_tokens for run in runs if run.side in ("plain", "treespec")} == {19}
+    assert min(run.decode_tokens for run in runs if run.side == "assisted") < 19
     assert _report.tokens_per_pass(runs, "plain") == 1 < _report.tokens_per_pass(runs, "assisted")
     assert re.search(r"^talk .*4/4.*4/4.*4/4\ncopy .*1/1\nall .*5/5$", out, re.MULTILINE)
     assert all(word in Path("speed.svg").read_text() for word in ("talk", "prompt lookup"))
 
 
+def test_one_new_token_has_no_figure_without_the_prefill(bench):
+    assert bench("--max-new-tokens", 1).out.endswith("Times include the prefill.\n")
+
+
+@pytest.mark.usefixtures("cli")
+def test_a_records_system_message_and_category_are_kept():
+    (prompt,) = read(lines([{"system": "Be brief.", "prompt": "Hi", "category": 0}]))
+    assert (prompt.chat, prompt.category) == ([SYSTEM, user("Hi")], "0")
+
+
 def test_the_figures_are_totals_by_category():
     def run(side, category, passes, seconds, equal=True):
-        return _report.Run(side, "1", category, 1, equal, 60, passes, seconds, seconds - 1, {})
+        return _report.Run(side, "1", category, 1, equal, 60, passes, seconds, 59, seconds - 1, {})
 
     runs = [run("plain", "a", 60, 6), run("treespec", "a", 20, 2)]
     runs += [run("plain", "b", 60, 4), run("treespec", "b", 40, 3, equal=False)]
@@ -107,8 +119,16 @@ def test_a_text_that_differs_is_reported(bench, monkeypatch, dtype, status):
     assert ("NOT equal for 81, 161" if status else "near-tied") in outcome.out
 
 
-def test_a_rival_that_fails_on_the_model_is_left_out(bench, monkeypatch):
-    monkeypatch.setattr(_measure, "LOOKUP", {"prompt_lookup_num_tokens": -1})
+@pytest.mark.parametrize("good_calls", [0, 2])
+def test_a_rival_that_fails_is_left_out(bench, monkeypatch, good_calls):
+    stock, settings = _measure.stock, iter([3] * good_calls)
+
+    def failing(model, **own):
+        return lambda *inputs, **options: stock(
+            model, prompt_lookup_num_tokens=next(settings, -1) if own else None
+        )(*inputs, **options)
+
+    monkeypatch.setattr(_measure, "stock", failing)
     status, out, err = bench("--every", 2)
     assert (status, "prompt lookup" in out, "prompt lookup is left out" in err) == (0, False, True)
 
@@ -168,7 +188,8 @@ class TestPrompts:
             (lines(QUESTIONS)[:-9], "a.txt", "not valid JSON.*line 3"),
             ("[" * 10**6, "a.json", "not valid JSON"),
             ('{"text": "a"}', "a.jsonl", r"prompt 1: expected one of the keys.*\['text'\]"),
-            ('{"prompt": "a", "turns": ["b"]}', "a.jsonl", "expected one of the keys"),
+            ('{"prompt": "a", "turns": ["b"]}', "a.jsonl", "could be turns or prompt"),
+            ('{"prompt": "a", "tools": [{}]}', "a.jsonl", "tools are not supported"),
             ('{"turns": ["a"]}\n{"turns": []}', "a.jsonl", r"prompt 2: expected text, got \[\]"),
             (lines([[SYSTEM]]), "a.jsonl", 'no message has the role "user"'),
             (lines([[user([{"type": "image"}])]]), "a.jsonl", "expected text"),

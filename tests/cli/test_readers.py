@@ -43,10 +43,12 @@ speculative_config:
         f"python run.py --max_len 9 \\\n  --medusa_choices {CHOICES} --fast",
         f"vllm serve x --speculative-config '{json.dumps(VLLM)}' --port 80",
         f"mc_sim_7b_63: list[list[int]] = {TUPLES}",
+        f"class A:\n  def f(self):\n    self.choices = {CHOICES}\n    self.depth = 2",
+        f"cfg = {{'depth': 2}}\ncfg['medusa_choices'] = {CHOICES}",
         "[(0), (1), (0, 0)]",
         f"```python\ntree = {CHOICES}\n```",
     ],
-    ids=range(17),
+    ids=range(19),
 )
 def test_a_tree_inside_an_engines_settings(text):
     assert read_tree(text) == Topology.from_choices(CHOICES)
@@ -61,6 +63,8 @@ def test_a_tree_inside_an_engines_settings(text):
         ("small: 1,2\nlarge: 2,2,2", "small"),
         ("a:\n  tree: [1, 2]\nb:\n  tree: [2, 2]", "a.tree"),
         ("mine = [1, 2]", "mine"),
+        ("mine = [1, 2]", None),
+        ("sizes: 1,2", "sizes"),
     ],
 )
 def test_a_shape_inside_settings(text, name):
@@ -85,6 +89,12 @@ def test_show_names_a_files_trees_and_name_picks_one(cli):
         ("a = [[0], [1]\nb = 2", r"as Python: '\[' was never closed"),
         ("choices = [[0]] + [[1]]", "expected|must"),
         ("choices = __import__('os').mkdir('ran')", "must"),
+        ('{"num_speculative_tokens": 3}', "may be a shape or another setting"),
+        ("depth: 3", "may be a shape or another setting"),
+        ('{"cuda_graph_batch_sizes": [1, 2, 4]}', "may be a shape or another setting"),
+        ("a = [[0], [1]]\na += [[0, 0]]", "a change at line 2"),
+        ("a = [[0], [1]]\na.append([0, 0])", "a change at line 2"),
+        ("self.choices = [[0]]\ngrid = [[0], [1]]", "any of choices, grid"),
         ("choices: [[0], [true]]", "must be an integer"),
     ],
 )
@@ -115,6 +125,8 @@ def test_what_is_no_tree(text, cause):
         "Exported,2026\nrank,rate\n0,6E-01\n1,3E-01",
         "rank;rate\n1;0,6\n2;0,3",
         "rate,std\n0.6,0.01\n0.3,0.01",
+        "rate,p5,p95\n0.6,0.5,0.7\n0.3,0.2,0.4",
+        "rate,run1,run2\n0.6,0.5,0.7\n0.3,0.2,0.4",
         "trials,rate_std,Acceptance rate (%)\n100,0.01,60%\n100,0.01,30%",
         "rank\trate\tnote\n0\t0.6\twarm; 3 runs\n1\t0.3\tcold; 4, 5",
         'note,rate\n"run #3, warm",0.6\na;b;c;d,0.3',
@@ -164,6 +176,10 @@ def test_rates_by_depth(text):
         "[(1, 10), (2, 10.5), (4, 11), (8, 25)]",
         "width,ms\n1,10\n2,10.5\n4,11\n8,25\n",
         ",width,runs,time (ms),tokens/s\n0,1,5,10,1\n1,2,5,10.5,1\n2,4,5,11,1\n3,8,5,25,1",
+        "width,ms/pass,ms_per_token\n1,10,10\n2,10.5,5\n4,11,3\n8,25,3",
+        "width,mean,std (ms)\n1,10,1\n2,10.5,1\n4,11,1\n8,25,1",
+        "width,tokens_per_sec,duration\n1,1,10\n2,1,10.5\n4,1,11\n8,1,25",
+        "ms,bandwidth,tokens\n10,9,1\n10.5,9,2\n11,9,4\n25,9,8",
         "ms;width\n10;1\n10,500;2\n11;4\n25;8",
         'width,ms\n1,10\n2,"10,5"\n4,"11,000"\n8,25',
         "1 10\n2 10.5\n4.0 11\n8 25",
@@ -183,6 +199,12 @@ def test_costs_as_people_write_them(text):
         (read_costs, "width,us\n1,950\n4,1,020", "line 3 has more numbers than the header"),
         (read_costs, '1,9\n"1,024",50', "a width must be a whole number, got '1,024'"),
         (read_costs, "width,min ms,max ms\n1,9,10", "time could be min ms, max ms"),
+        (read_costs, "width,tokens/s\n1,100\n4,360", "no column of numbers for the time"),
+        (read_costs, "costs = {1: 10}\ncosts[4] = 11", "a change at line 2"),
+        (read_rates, "position,acceptance_rate\n0,0.5\n1,0.3", "may be a rank or a depth"),
+        (read_rates, "depth,top1,top2,top5\n1,0.5,0.2,0.1", "columns must count up"),
+        (read_rates, "depth,hit,miss\n1,0.6,0.4", "rate could be hit, miss"),
+        (read_rates, "depth,top1,top2,rate\n1,0.5,0.2,0.7", "could be rate, top1, top2"),
         (read_costs, '{"1": 9, "1": 10}', "the width 1 twice"),
         (read_costs, '{"a100": {"1": 9}, "h100": {"1": 5}}', 'the key "costs", got a100, h100'),
         (read_rates, "mean,std\n0.6,0.01\n0.2,0.01", "rate could be mean, std"),
@@ -223,9 +245,10 @@ BOMB = "a0: &a0 [[0], [1]]\n" + "".join(
         ("a: b c\nd: " + "[" * 100_000, "nest"),
         ("a = 1\nb = [1]\nc = " + "-" * 100_000 + "1", "nest at most"),
         ("[" + "[0]," * 4_000_000, "at most 131070 lists"),
+        ("{" + '"k": [1],' * 100_000, "lists and keys|70000 entries"),
         ("a: b c\nd: [" + "0, " * 100_000 + "]", "at most 256 KiB"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_text_past_a_limit_is_refused_quickly(read, text, cause):
     start = time.process_time()

@@ -174,6 +174,15 @@ def test_enabling_again_replaces_the_options_and_disabling_restores_all(model):
     assert model.generate is wrapper
 
 
+def test_disable_reaches_a_switch_that_was_wrapped_since(model):
+    inner = enable(model, stats=(stats := Stats())).generate
+    model.generate = lambda *inputs, **options: inner(*inputs, **options)
+    model.generate(PROMPT, **NEW)
+    disable(model)
+    assert torch.equal(model.generate(PROMPT, **NEW), plain(PROMPT))
+    assert stats.tokens == 24
+
+
 @pytest.mark.parametrize(
     ("options", "error", "cause"),
     [

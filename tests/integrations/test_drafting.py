@@ -11,7 +11,7 @@ import torch
 
 import treespec as ts
 from treespec.integrations import sglang
-from treespec.integrations._drafting import SHARING, BatchDrafting
+from treespec.integrations._drafting import MAX_INDEXED, SHARING, BatchDrafting
 
 WIDTH, VOCABULARY = 12, 30
 # By the last two tokens.
@@ -50,7 +50,7 @@ def steps_for(drafting, request, tokens=100):
 
 @pytest.mark.parametrize("branching", [True, False])
 def test_every_row_is_real_and_siblings_differ(branching):
-    trees = steps_for(BatchDrafting(WIDTH, branching), Request(1, 2))
+    trees = steps_for(BatchDrafting(WIDTH, branching, VOCABULARY), Request(1, 2))
     assert len(trees) < 70
     for tree in trees:
         assert tree.sizes == WIDTH
@@ -59,13 +59,17 @@ def test_every_row_is_real_and_siblings_differ(branching):
 
 
 def test_spare_rows_guess_the_commonest_tokens():
-    tree = step(BatchDrafting(WIDTH, True), [Request(4, 5, 4, 6, 4, 5, 9)])[0]
+    tree = step(BatchDrafting(WIDTH, True, VOCABULARY), [Request(4, 5, 4, 6, 4, 5, 9)])[0]
     assert tree.tokens[tree.depths == 1].tolist() == [4, 5, 6]
 
 
 def test_a_requests_trees_do_not_depend_on_its_neighbours():
-    alone = steps_for(BatchDrafting(WIDTH, True), Request(1, 2), 40)
-    drafting, request, others = BatchDrafting(WIDTH, True), Request(1, 2), [Request(1, 2)]
+    alone = steps_for(BatchDrafting(WIDTH, True, VOCABULARY), Request(1, 2), 40)
+    drafting, request, others = (
+        BatchDrafting(WIDTH, True, VOCABULARY),
+        Request(1, 2),
+        [Request(1, 2)],
+    )
     steps_for(drafting, others[0])
     for turn, expected in enumerate(alone):
         others = [*others[-2:], Request(turn % VOCABULARY, 3)]
@@ -74,17 +78,20 @@ def test_a_requests_trees_do_not_depend_on_its_neighbours():
 
 def test_it_learns_across_requests_if_asked_until_it_is_cleared(monkeypatch):
     monkeypatch.setenv(SHARING, "1")
-    drafting = BatchDrafting(WIDTH, True)
+    drafting = BatchDrafting(WIDTH, True, VOCABULARY)
     first, second = (len(steps_for(drafting, Request(1, 2))) for _ in range(2))
     drafting.clear()
     assert second < first == len(steps_for(drafting, Request(1, 2)))
     monkeypatch.setenv(SHARING, "yes")
     with pytest.raises(ValueError, match="must be 0 or 1"):
-        BatchDrafting(WIDTH, True)
+        BatchDrafting(WIDTH, True, VOCABULARY)
 
 
 def test_a_request_that_leaves_in_any_way_is_forgotten():
-    drafting, requests = BatchDrafting(WIDTH, True), [Request(1, token) for token in range(4)]
+    drafting, requests = (
+        BatchDrafting(WIDTH, True, VOCABULARY),
+        [Request(1, token) for token in range(4)],
+    )
     step(drafting, requests)
     step(drafting, requests[1:])
     assert set(drafting.requests) == set(requests[1:])
@@ -94,12 +101,27 @@ def test_a_request_that_leaves_in_any_way_is_forgotten():
 
 
 def test_a_text_that_the_engine_changed_starts_again():
-    drafting, request = BatchDrafting(WIDTH, True), Request(1, 2)
+    drafting, request = BatchDrafting(WIDTH, True, VOCABULARY), Request(1, 2)
     steps_for(drafting, request, 10)
     request.output[-1] = (request.output[-1] + 1) % VOCABULARY
     step(drafting, [request])  # which checks the root
     request.output += [5, 6, 7, 8, 5, 6, 7, request.output[-1]] * 2
     assert 5 in step(drafting, [request]).tokens[0, 1:]
+
+
+def test_only_tokens_of_the_prompts_tail_are_drafted():
+    request = Request(*[7] * MAX_INDEXED, *[-1, 10**6, 10**6, 4] * (MAX_INDEXED // 4), 1, 2)
+    tree = step(BatchDrafting(WIDTH, True, VOCABULARY), [request])
+    assert set(tree.tokens[0].tolist()) - {0} == {1, 2, 4}
+
+
+def test_tokens_that_are_no_path_of_the_tree_start_the_request_again():
+    drafting, request = BatchDrafting(WIDTH, True, VOCABULARY), Request(1, 2)
+    step(drafting, [request])
+    drafting.update([request], [[29, 29, 29]], torch.zeros(WIDTH, VOCABULARY))
+    assert not drafting.requests
+    request.output += [29, 29, 29]
+    assert 29 in step(drafting, [request]).tokens[0, 1:]
 
 
 def test_the_entry_point_loads_without_transformers():

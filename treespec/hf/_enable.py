@@ -17,6 +17,7 @@ from treespec.hf._wrappers import unwrapped
 
 Model = TypeVar("Model")
 DRAFTER_OPTIONS = "drafter", "assistant_model", "shape"
+IS_ON = "_takes_trees"  # `disable` cannot take out a switch that something has wrapped since.
 
 
 def enable(model: Model, **options: Any) -> Model:
@@ -35,12 +36,14 @@ def enable(model: Model, **options: Any) -> Model:
     current = target.generate
     plain = current.plain if isinstance(current, _Enabled) else current
     target.generate = _Enabled(target, plain, options)
+    vars(target)[IS_ON] = True
     return model
 
 
 def disable(model: Any) -> None:
     """Undoes `enable`, if it is on. Calls that have begun end as they began."""
     target = _switched(model)
+    vars(target).pop(IS_ON, None)
     if isinstance(current := target.generate, _Enabled):
         if getattr(current.plain, "__func__", None) is getattr(type(target), "generate", ...):
             vars(target).pop("generate", None)
@@ -78,7 +81,7 @@ class _Enabled:
         return itemgetter(0), ([self.plain],)
 
     def __call__(self, *inputs: Any, **keywords: Any) -> Any:
-        if keywords.get("custom_generate") is tree_decoding:
+        if keywords.get("custom_generate") is tree_decoding or IS_ON not in vars(self.model):
             return self.plain(*inputs, **keywords)
         if 1 < len(inputs) <= len(names := _positional_names(self.plain)):
             keywords = dict(**dict(zip(names[1:], inputs[1:], strict=False)), **keywords)

@@ -17,6 +17,7 @@ from treespec.drafters._protocol import Draft
 from treespec.drafters._request import TOP_LOGITS
 
 SHARING = "TREESPEC_LEARN_ACROSS_REQUESTS"
+MAX_INDEXED = 2**15  # of a prompt's last tokens, as the whole batch waits while they are indexed
 
 
 def learns_across_requests() -> bool:
@@ -40,8 +41,8 @@ class BatchDrafting:
     The engine's text is the truth. A request whose text has changed in another way starts again.
     """
 
-    def __init__(self, width: int, branching: bool) -> None:
-        self.width = width
+    def __init__(self, width: int, branching: bool, vocabulary: int) -> None:
+        self.width, self.vocabulary = width, vocabulary
         chain = [[0] * depth for depth in range(1, max(2, width))]
         self.shape = None if branching else Topology.from_choices(chain)
         self.requests: WeakKeyDictionary[Any, _Request] = WeakKeyDictionary()
@@ -74,7 +75,9 @@ class BatchDrafting:
             known = len(prompt) + len(output), (output or prompt)[-1]
             request = self.requests.get(key)
             if request is None or (request.length, request.root) != known:
-                text = [*prompt, *output]
+                # An engine may stand an image in with numbers that are no tokens.
+                tail = [*prompt[-MAX_INDEXED:], *output]
+                text = [token for token in tail if 0 <= token < self.vocabulary]
                 request = self.requests[key] = _Request(self.start(text), Counter(text), *known)
             tokens[:], parents[:] = self._filled(request.drafting.propose(self.width - 1), request)
             request.tree = Tree(tokens, parents)
@@ -100,17 +103,21 @@ class BatchDrafting:
         for at, (key, tokens) in enumerate(zip(keys, emitted, strict=True)):
             request = self.requests[key]
             assert request.tree is not None
-            path = _path_of(request.tree, tokens)
+            if (path := _path_of(request.tree, tokens)) is None:
+                del self.requests[key]
+                continue
             request.drafting._update_from_top(request.tree, path, values[at], names[at])
             request.counts.update(tokens)
             request.length, request.root = request.length + len(tokens), tokens[-1]
 
 
-def _path_of(tree: Tree, emitted: list[int]) -> Accepted:
-    """The rows by which the engine came to these tokens."""
+def _path_of(tree: Tree, emitted: list[int]) -> Accepted | None:
+    """The rows by which the engine came to these tokens. A simulated acceptance has none."""
     edges = list(zip(tree.parents.tolist(), tree.tokens.tolist(), strict=True))
     rows = [0]
     for token in emitted[:-1]:
+        if (rows[-1], token) not in edges[1:]:
+            return None
         rows.append(edges.index((rows[-1], token), 1))
     padding = [-1] * (tree.width - len(rows))
     return Accepted(rows + padding, emitted + padding, len(rows))

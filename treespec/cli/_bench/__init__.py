@@ -1,7 +1,6 @@
 """Time plain decoding, transformers' own speculation and trees on your model and prompts."""
 
 import json
-import sys
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 from pathlib import Path
@@ -40,13 +39,15 @@ def run(options: Namespace) -> int:
     check_writable(outputs, inputs=[options.prompts])
     figure = options.plot and new_figure(options.plot, 6.4, 3)
     model, tokenizer, drafting = _models.load(options)
-    from treespec.cli._bench._measure import measure
+    from treespec.cli._bench._measure import measure, stock, trees
 
     for prompt in prompts:
         check_fits(prompt, model, tokenizer, options)
-    sides = sides_for(model, tokenizer, drafting, options.drafter == "mtp")
+    theirs = their_speculation(drafting, options.drafter == "mtp")
+    sides = {_report.PLAIN: stock(model), _report.OURS: trees(model, **drafting)}
+    sides |= {name: stock(model, **own) for name, own in theirs.items()}
     batches = [[prompt] for prompt in prompts]
-    runs = measure(sides, batches, tokenizer, options.max_new_tokens, raw=options.raw)
+    runs = measure(sides, batches, tokenizer, options.max_new_tokens, options.raw, theirs)
     setup = describe(model, options)
     print(f"{setup['model']}, {setup['dtype']}, on {setup['device']}\n\n{_report.table(runs)}")
 
@@ -81,23 +82,16 @@ def check_fits(prompt: Prompt, model: Any, tokenizer: Any, options: Namespace) -
     _models.check_length(model, length, options.max_new_tokens, f"prompt {prompt.id}")
 
 
-def sides_for(model: Any, tokenizer: Any, drafting: dict[str, Any], mtp: bool) -> dict[str, Any]:
-    """Plain decoding, trees, and each speculation of transformers' own that this model takes."""
-    from treespec.cli._bench._measure import LOOKUP, stock, trees, warm_up
+def their_speculation(drafting: dict[str, Any], mtp: bool) -> dict[str, dict[str, Any]]:
+    """The options for each of transformers' own methods that has what we draft with."""
+    from treespec.cli._bench._measure import LOOKUP
 
     theirs: dict[str, dict[str, Any]] = {"prompt lookup": LOOKUP}
     if "assistant_model" in drafting:
         theirs["assisted"] = drafting
     if mtp:
         theirs["use_mtp"] = {"use_mtp": True}
-    sides = {_report.PLAIN: stock(model), _report.OURS: trees(model, **drafting)}
-    for name, options in theirs.items():
-        try:
-            warm_up(stock(model, **options), tokenizer, batch=1)
-            sides[name] = stock(model, **options)
-        except Exception as error:  # Models fail in many ways.
-            print(f"transformers' {name} is left out: {error}", file=sys.stderr)
-    return sides
+    return theirs
 
 
 def describe(model: Any, options: Namespace) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """Decoding each prompt greedily on every side, in an order that rotates."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from time import perf_counter
 from typing import Any
@@ -35,17 +37,14 @@ class TokenTimes:
 
     def __init__(self) -> None:
         self.times: list[float] = []
+        self.sizes: list[int] = []
 
     def put(self, tokens: Any) -> None:
         self.times.append(perf_counter())
+        self.sizes.append(tokens.numel())
 
     def end(self) -> None:
         pass
-
-
-def warm_up(side: Side, tokenizer: Any, batch: int) -> None:
-    chats = [[{"role": "user", "content": WARM_UP}]] * batch
-    side(encode(tokenizer, chats), None, **_greedy(24))
 
 
 def measure(
@@ -54,19 +53,39 @@ def measure(
     tokenizer: Any,
     new_tokens: int,
     raw: bool = False,
+    optional: Collection[str] = (),
 ) -> list[Run]:
-    """A run for each side, batch and turn. A later turn follows plain decoding's answer."""
-    for side in sides.values():
-        warm_up(side, tokenizer, len(batches[0]))
+    """A run for each side, batch and turn. A later turn follows plain decoding's answer.
+
+    An `optional` side that fails is left out, with all its runs.
+    """
     runs: list[Run] = []
     names, turns = list(sides), sum(1 + len(batch[0].later_turns) for batch in batches)
-    with tqdm(total=turns * len(sides), desc="measuring", unit="run") as progress:
+
+    @contextmanager
+    def trying(name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Models fail in many ways.
+            if name not in optional:
+                raise
+            tqdm.write(f"transformers' {name} is left out: {error}", sys.stderr)
+            names.remove(name)
+            runs[:] = [run for run in runs if run.side != name]
+
+    for name, side in sides.items():
+        with trying(name):
+            chats = [[{"role": "user", "content": WARM_UP}]] * len(batches[0])
+            side(encode(tokenizer, chats), None, **_greedy(24))
+    with tqdm(total=turns * len(names), desc="measuring", unit="run") as progress:
         for batch in batches:
             chats = [list(prompt.chat) for prompt in batch]
             for turn in range(1 + len(batch[0].later_turns)):
                 first, results = len(runs) // len(names) % len(names), {}
                 for name in names[first:] + names[:first]:
-                    results[name] = _timed(sides[name], encode(tokenizer, chats, raw), new_tokens)
+                    inputs = encode(tokenizer, chats, raw)
+                    with trying(name):
+                        results[name] = _timed(sides[name], inputs, new_tokens)
                     progress.update()
                 answers = results[PLAIN][0]
                 for name in names:
@@ -89,6 +108,7 @@ def _timed(side: Side, inputs: Any, new_tokens: int) -> tuple[list[list[int]], d
         "tokens": sum(map(len, answers)),
         "passes": stats.passes or len(streamer.times) - 1,  # transformers streams once a pass.
         "seconds": end - start,
+        "decode_tokens": sum(map(len, answers)) - streamer.sizes[1],
         "decode_seconds": end - streamer.times[1],
         "stats": asdict(stats) if stats.passes else {},
     }

@@ -74,10 +74,14 @@ def _is_chat(value: Any) -> bool:
 def _prompt(entry: Any, number: int, where: str) -> Prompt:
     fields = entry if isinstance(entry, dict) else {"prompt": entry}
     keys = [key for key in TEXT_KEYS if fields.get(key) is not None]
-    if len(keys) != 1:
+    if len(keys) > 1:
+        raise ValueError(f"{where}: the text could be {' or '.join(keys)}; keep one")
+    if not keys:
         raise ValueError(
             f"{where}: expected one of the keys {', '.join(TEXT_KEYS)}, got {brief(list(fields))}"
         )
+    if fields.get("tools"):
+        raise ValueError(f"{where}: tools are not supported; write them into a message")
     given, later_turns = fields[keys[0]], []
     if _is_chat(given):
         chat = _chat(given, where)
@@ -85,8 +89,11 @@ def _prompt(entry: Any, number: int, where: str) -> Prompt:
         turns = given if keys == ["turns"] and isinstance(given, list) and given else [given]
         first, *later_turns = (_text(turn, where) for turn in turns)
         chat = [{"role": "user", "content": first}]
-    name = fields.get("question_id", fields.get("id", number))
-    return Prompt(str(name), str(fields.get("category") or "prompts").strip(), chat, later_turns)
+    if fields.get("system"):
+        chat.insert(0, {"role": "system", "content": _text(fields["system"], where)})
+    name, category = fields.get("question_id", fields.get("id", number)), fields.get("category")
+    category = "" if category is None else str(category).strip()
+    return Prompt(str(name), category or "prompts", chat, later_turns)
 
 
 def _chat(messages: list[Any], where: str) -> list[dict[str, str]]:

@@ -21,7 +21,8 @@ class Run:
     tokens: int
     passes: int
     seconds: float
-    decode_seconds: float  # from the first token on
+    decode_tokens: int  # after the first pass, which holds the prefill
+    decode_seconds: float
     stats: dict[str, Any]  # of a side that is treespec's
 
 
@@ -29,9 +30,10 @@ def total(runs: list[Run], side: str, field: str) -> float:
     return float(sum(getattr(run, field) for run in runs if run.side == side))
 
 
-def speedup(runs: list[Run], side: str, time: str = "seconds") -> float:
+def speedup(runs: list[Run], side: str, prefill: bool = True) -> float:
     """In tokens a second, since a text that differs may have another length."""
-    ours, plain = (total(runs, each, "tokens") / total(runs, each, time) for each in (side, PLAIN))
+    tokens, time = ("tokens", "seconds") if prefill else ("decode_tokens", "decode_seconds")
+    ours, plain = (total(runs, each, tokens) / total(runs, each, time) for each in (side, PLAIN))
     return ours / plain
 
 
@@ -63,8 +65,10 @@ def table(runs: list[Run]) -> str:
             equal = f"{total(own, side, 'equal'):.0f}/{total(own, PLAIN, 'equal'):.0f}"
             line += f"{speedup(own, side):10.2f}x{tokens_per_pass(own, side):13.2f}{equal:>9}"
         lines.append(line)
-    decoding = (f"{side} {speedup(runs, side, 'decode_seconds'):.2f}x" for side in sides)
-    lines += ["", f"Times include the prefill. From the first token on: {', '.join(decoding)}."]
+    lines += ["", "Times include the prefill."]
+    if all(total(runs, side, "decode_tokens") for side in (PLAIN, *sides)):
+        decoding = (f"{side} {speedup(runs, side, prefill=False):.2f}x" for side in sides)
+        lines[-1] += f" From the first token on: {', '.join(decoding)}."
     reasons = {run.stats["reason"] for run in runs if run.stats.get("reason")}
     return "\n".join(lines + [f"Not every step had a tree: {each}." for each in sorted(reasons)])
 

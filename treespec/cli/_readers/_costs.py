@@ -14,13 +14,17 @@ from treespec.cli._readers._documents import (
 from treespec.cli._readers._tables import (
     INDEX,
     MAX_LINES,
+    Column,
     number_in,
     one_column,
     read_cell,
     read_table,
 )
 
-_WIDTH, _TIME = r".*(width|rows).*", r"(.*[\W_])?([mnuµμ]?s|sec\w*|time|latency|costs?)([\W_].*)?"
+_WIDTH = r".*(width|rows).*"
+_TIME = r"(.*[\W_])?([mnuµμ]?s|sec\w*|time|latency|duration|costs?)([\W_].*)?"
+# A spread, a speed, or a time for one token.
+_NEITHER = rf"^({INDEX})$|std|err|speed|throughput|bandwidth|tps|(/|per[ _-]) ?(tok|row|s\b|sec)"
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 
 
@@ -59,12 +63,7 @@ def _cost_pairs(text: str) -> list[tuple[str, Any]]:
     columns, delimiter = read_table(text, "costs", _WIDTH)
     if any(column.name for column in columns):
         columns = columns[not columns[0].name :]  # a data frame's index
-        columns = [c for c in columns if c.has_numbers and not re.fullmatch(INDEX, c.name)]
-        if widths := [column for column in columns if re.fullmatch(_WIDTH, column.name)]:
-            others = [column for column in columns if column not in widths]
-            times = [c for c in others if re.fullmatch(_TIME, c.name) and "/" not in c.name]
-            columns = [one_column(widths, "costs", "width")]
-            columns += [one_column(times or others, "costs", "time")]
+        columns = _width_and_time(columns)
     cells = {f"costs: line {line}": cell for c in columns[-1:] for line, cell in c.cells.items()}
     with_comma = {where: cell for where, cell in cells.items() if "," in cell}
     if delimiter != ";" and with_comma and all(map(_THOUSANDS.fullmatch, with_comma.values())):
@@ -72,8 +71,23 @@ def _cost_pairs(text: str) -> list[tuple[str, Any]]:
     return list(zip(cells, zip(*(c.cells.values() for c in columns), strict=True), strict=True))
 
 
+def _width_and_time(columns: list[Column]) -> list[Column]:
+    """By their names. One that no name fits must be the only column left; a width comes first."""
+    found: dict[str, list[Column]] = {_WIDTH: [], _TIME: [], ".*": []}
+    for column in columns:
+        if column.has_numbers and not re.search(_NEITHER, column.name):
+            found[next(kind for kind in found if re.fullmatch(kind, column.name))].append(column)
+    widths, times, others = found.values()
+    if not widths and not times:
+        widths, others = others[:1], others[1:]
+    return [
+        one_column(widths or others, "costs", "width"),
+        one_column(times or others, "costs", "time"),
+    ]
+
+
 def _ambiguous(where: str, cell: str) -> ValueError:
-    whole = re.sub("[.,]", "", cell)
+    whole, decimal = re.sub("[.,]", "", cell), number_in(cell)
     return ValueError(
-        f"{where}: {cell} may be {whole} or {number_in(cell)}; write it as one of those"
+        f"{where}: {cell} may be {whole} or {decimal}; write {whole} or {decimal:.4f}"
     )

@@ -22,7 +22,8 @@ _START = re.compile(
 _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2212\xa0", "''\"\"- ", "\ufeff\u200b")
 COMMENT = re.compile(r"(#|//).*")
 NAME = re.compile(r"""\s*+["']?[^\W\d][\w.]*+["']? *+[=:]""")
-_SLASH_COMMENT = re.compile(r"""("(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')|(?<!:)//.*""")
+_SLASH_COMMENT = re.compile(r"""("(?:[^"\\\n]|\\.)*+"?|'[^'\n]*+')|(?<!:)//.*""")
+_CHANGING = "append", "extend", "insert", "pop", "remove", "reverse", "update"
 _FLAG = re.compile(r"""--([\w-]++)[=\s]++(?:"([^"]*+)"|'([^']*+)'|([\[(][^-]*[\])]))""")
 
 
@@ -79,8 +80,8 @@ def names_in(pairs: Any) -> str:
 
 
 def _parse(text: str) -> Any:
-    if text.count("[") + text.count("{") > 2 * MAX_PATHS or text.count(",") > 4 * MAX_ITEMS:
-        raise PastLimit(f"it may hold at most {2 * MAX_PATHS} lists")
+    if sum(map(text.count, "[{:")) > 2 * MAX_PATHS or text.count(",") > 4 * MAX_ITEMS:
+        raise PastLimit(f"it may hold at most {2 * MAX_PATHS} lists and keys")
     faults = []
     parsers = {"JSON": _json, "a list": _list, "Python": _python, "YAML": _yaml, "flags": _flags}
     for name, parse in parsers.items():
@@ -136,16 +137,30 @@ def _python(text: str) -> Any:
     """Its assignments and keyword arguments, or its one expression."""
     with warnings.catch_warnings(action="ignore"):
         module = ast.parse(_SLASH_COMMENT.sub(r"\1", text).strip(), "the text")
-    found = Pairs()
+    found, changes = Pairs(), {}
     for node in ast.walk(module):
         match node:
-            case ast.Assign([ast.Name(name)], value) | ast.keyword(str(name), value):
+            case ast.keyword(str(name), value):
                 found.append((name, _literal(value)))
-            case ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
-                found.append((name, _literal(value)))
+            case ast.Assign([target], value) | ast.AnnAssign(target, _, ast.expr() as value):
+                found.append((_name_of(target), _literal(value)))
+            case ast.AugAssign(target) | ast.Subscript(target, _, ast.Store() | ast.Del()):
+                changes[_name_of(target)] = f"a change at line {node.lineno}"
+            case ast.Call(ast.Attribute(target, method)) if method in _CHANGING:
+                changes[_name_of(target)] = f"a change at line {node.lineno}"
             case ast.Module([ast.Expr(ast.Dict() | ast.List() | ast.Tuple() as value)]):
                 return _literal(value)
+    for name, held in found:
+        if name in changes and isinstance(held, list):  # Whoever reads it then refuses it.
+            held.append((changes[name],) * 2 if isinstance(held, Pairs) else changes[name])
     return found or None
+
+
+def _name_of(target: ast.expr) -> str:
+    match target:
+        case ast.Name(name) | ast.Attribute(_, name) | ast.Subscript(_, ast.Constant(str(name))):
+            return name
+    return ""
 
 
 def _literal(node: ast.expr | None) -> Any:
@@ -157,7 +172,9 @@ def _literal(node: ast.expr | None) -> Any:
         case ast.Dict(keys, values):
             names = (key.id if isinstance(key, ast.Name) else str(_literal(key)) for key in keys)
             return Pairs(zip(names, map(_literal, values), strict=True))
-    return node and ast.unparse(node)  # As text, it shows in the message if it is needed.
+        case ast.UnaryOp(ast.USub(), ast.Constant(int(number) | float(number))):
+            return -number
+    return node and f"the code at line {node.lineno}"  # It shows in a message, if it is needed.
 
 
 @_small

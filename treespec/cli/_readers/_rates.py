@@ -6,6 +6,7 @@ from typing import Any
 
 from treespec.cli._readers._documents import (
     is_document,
+    names_in,
     plain,
     value_of,
 )
@@ -20,7 +21,8 @@ from treespec.cli._readers._tables import (
 
 _RATE = r"(.*[\W_])?(rates?|accept\w*|prob\w*|chance)( *\(.*\))?"
 _RANK, _DEPTH = "ranks?|k", "depths?"
-_STATISTIC = "std|dev|var|err|mean|min|max|count|trials"
+_EITHER = "(pos|position|step|level|head)s?"
+_STATISTIC = "std|dev|var|err|mean|min|max|count|trials|miss|reject|total"
 _ORDINALS = ["first", "second", "third", "fourth", "fifth", "sixth", "seventh", "eighth"]
 
 
@@ -35,6 +37,10 @@ def read_rates(text: str) -> list[Any]:
     if delimiter == "," and not re.search(r'[.%"eE]', text) and re.search(r"^ *0,\d", text, re.M):
         raise ValueError("rates: write 0.6 for 0,6, or put semicolons between decimal commas")
     lines_are = {_take_labels(columns, axis) for axis in (_DEPTH, _RANK, INDEX)}
+    if not lines_are & {_DEPTH, _RANK}:
+        for column in columns:
+            if re.fullmatch(_EITHER, column.name):
+                raise ValueError(f"rates: {column.name} may be a rank or a depth; name it as one")
     is_by_rank = _DEPTH in lines_are or all(len(column.cells) == 1 for column in columns)
     columns, columns_are = _rate_columns(columns, is_by_rank)
     if len(columns) > 1 and _RANK in lines_are and columns_are != _DEPTH:
@@ -86,7 +92,12 @@ def _rate_columns(columns: list[Column], is_by_rank: bool) -> tuple[list[Column]
     named = [column for column in numeric if re.fullmatch(_RATE, column.name)]
     if len(series) == 1:
         ((stem, numbered),) = series.items()
-        if len(numbered) > 1 or numeric == [*numbered.values()]:
+        is_named = {column.name for column in named} <= {c.name for c in numbered.values()}
+        if not is_named and len(numbered) > 1 and re.search("top|rank|depth", stem):
+            named += numbered.values()  # as likely as the column named `rate`
+        elif is_named and (len(numbered) > 1 or numeric == [*numbered.values()]):
+            if max(numbered) - min(numbered) >= len(numbered):
+                raise ValueError(f"rates: the columns must count up, got {names_in(numeric)}")
             is_depth = "depth" in stem and len(numbered) > 1
             return [numbered[at] for at in sorted(numbered)], _DEPTH if is_depth else None
     if (

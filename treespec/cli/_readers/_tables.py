@@ -12,9 +12,11 @@ from treespec.core._literals import read_number
 
 MAX_LINES = 70_000
 MAX_CELLS = 2_000_000
+MAX_NAME = 200  # The patterns for names backtrack, so they get no more.
 INDEX = "index|unnamed: 0"  # what data frames call theirs
 
-_COMMENT = r"(?:#(?!N/A|[A-Z/0]+[!?])|//)"  # A spreadsheet's #N/A is a cell.
+# A spreadsheet's #N/A is a cell.
+_COMMENTED = re.compile(r"([-+.,%\deE ]*+)(?:#(?!N/A|[A-Z/0]+[!?])|//)")
 _NUMERIC = re.compile(r"[-+]?\.?\d")
 
 
@@ -32,7 +34,8 @@ class Column(NamedTuple):
 
 def read_table(text: str, what: str, known: str) -> tuple[list[Column], str]:
     """The columns, and the delimiter. The header is the line that has a `known` name."""
-    if text.count("\n") > MAX_LINES or max(map(text.count, "\t;|, ")) > MAX_CELLS:
+    lines = text.count("\n")
+    if lines > MAX_LINES or lines + max(map(text.count, "\t;|, ")) > MAX_CELLS:
         raise ValueError(f"{what} may have at most {MAX_LINES} lines and {MAX_CELLS} cells")
 
     def numbers_with(delimiter: str) -> int:
@@ -42,13 +45,14 @@ def read_table(text: str, what: str, known: str) -> tuple[list[Column], str]:
     delimiter = max([each for each in "\t;|, " if each in text] or ",", key=numbers_with)
     rows = list(_rows(text, delimiter, what))
     header, rows = _split_header(rows, known, has_fractions="." in text)
+    header = [" ".join(name[:MAX_NAME].lower().split()) for name in header]
     if not rows:
         raise ValueError(f"{what}: found no numbers in {brief(text)}")
     width = max(len(row) for _, row in rows)
     if width * len(rows) > MAX_CELLS:
         raise ValueError(f"{what} may have at most {MAX_CELLS} cells")
     columns = [
-        Column("".join(header[at : at + 1]).lower(), {n: "".join(r[at : at + 1]) for n, r in rows})
+        Column("".join(header[at : at + 1]), {line: "".join(r[at : at + 1]) for line, r in rows})
         for at in range(width)
     ]
     for column in columns[len(header) :] if header else ():
@@ -81,7 +85,7 @@ def _rows(text: str, delimiter: str, what: str) -> Iterator[tuple[int, list[str]
         for cells in reader:
             row = []
             for cell in map(str.strip, cells):
-                commented = re.match(rf"([-+.,%\deE ]*+){_COMMENT}", cell)
+                commented = _COMMENTED.match(cell)
                 row.append(commented[1].strip() if commented else cell)
                 if commented:
                     break
@@ -98,7 +102,9 @@ def _split_header(rows: Rows, known: str, has_fractions: bool) -> tuple[list[str
     headers = [
         at
         for at, (_, row) in enumerate(rows[:20])
-        if len(row) > 1 and not _has_numbers(row) and any(re.fullmatch(known, c, re.I) for c in row)
+        if len(row) > 1
+        and not _has_numbers(row)
+        and any(re.fullmatch(known, cell[:MAX_NAME], re.I) for cell in row)
     ]
     rows = rows[max(headers, key=lambda at: len(rows[at][1]), default=0) :]
     words = [row for _, row in takewhile(lambda row: not _has_numbers(row[1]), rows)]

@@ -28,9 +28,10 @@ def read_tree(text: str, name: str | None = None) -> TreeShape | Topology:
     value: Any = bare
     if name or re.search(r"[\[({]|^ *- ", bare, re.M) or bare.count(":") + bare.count("=") > 1:
         value = _chosen_tree(entries(text, "the tree"), name)
+    elif key := NAME.match(bare):
+        value = _shape_under(key[0].strip("\"':= \t\n"), bare[key.end() :])
     if isinstance(value, str | int):
-        counts = NAME.sub("", str(value), 1).strip("\"' \t\n").removesuffix(",")
-        return TreeShape.parse(counts, **limits)
+        return TreeShape.parse(str(value).strip("\"' \t\n").removesuffix(","), **limits)
     if type(value) is not list:
         raise ValueError(f"the tree must be a shape or a list of choices, got {brief(value)}")
     if value and not any(isinstance(item, list) for item in value):
@@ -53,4 +54,14 @@ def _chosen_tree(found: list[tuple[tuple[str, ...], Any]], name: str | None) -> 
         return only_one(chosen, "the tree", "give --name one whole name")
     if not trees and len(found) > 2:
         raise ValueError(f"found no list of choices in {names_in(named)}; --name takes any key")
-    return only_one(trees or [("", found[-1][1])], "the tree", "pick one with --name")
+    if trees:
+        return only_one(trees, "the tree", "pick one with --name")
+    return _shape_under(*named[0]) if named else found[-1][1]
+
+
+def _shape_under(key: str, value: Any) -> Any:
+    """An engine's `num_speculative_tokens: 3` is a chain, and not the shape 3."""
+    is_setting = re.search("size|len|token|step", key, re.I) or str(value).strip().isdigit()
+    if is_setting and not re.search("shape|tree|choices|^counts$", key, re.I):
+        raise ValueError(f"{key[:60]} may be a shape or another setting; if a shape, give --name")
+    return value

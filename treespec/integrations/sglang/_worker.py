@@ -29,9 +29,9 @@ class Worker(ngram_worker.NGRAMWorker):  # type: ignore[misc]
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         with patch.object(ngram_worker, "NgramCorpus", _NoCorpus):
             super().__init__(*arguments, **keywords)
-        self.ranks = get_tp_group()
+        self.ranks, vocabulary = get_tp_group(), self.model_runner.model_config.vocab_size
         # At a breadth of 1, SGLang's attention kernels take the rows for a chain.
-        self.drafting = BatchDrafting(self.draft_token_num, branching=self.topk > 1)
+        self.drafting = BatchDrafting(self.draft_token_num, self.topk > 1, vocabulary)
 
     def forward_batch_generation(self, batch: Any, *arguments: Any, **keywords: Any) -> Any:
         verifies = batch.forward_mode.is_decode()

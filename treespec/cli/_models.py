@@ -36,7 +36,10 @@ def load(options: Namespace) -> tuple[Any, Any, dict[str, Any]]:
     from treespec import hf
 
     def load_model(name: str) -> Any:
-        model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        try:
+            model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        except OSError as error:
+            raise OSError(f"cannot load the model {name}: {error}") from error
         return hf.prepack(model.to(device))
 
     transformers.logging.disable_progress_bar()

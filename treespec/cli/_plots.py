@@ -10,7 +10,7 @@ def new_figure(path: Path, width: float, height: float) -> Any:
     try:
         from matplotlib.figure import Figure
     except ImportError as error:
-        raise ImportError("--plot needs matplotlib: install treespec's extra `plot`") from error
+        raise ImportError("--plot needs matplotlib: pip install matplotlib") from error
     figure = Figure(figsize=(width, height), layout="constrained")
     if _file_type(path) not in figure.canvas.get_supported_filetypes():
         raise ValueError(f"cannot draw {path}: {path.suffix} is not supported; use .png or .svg")

@@ -7,7 +7,7 @@ PROMPT := Repeat this text word for word: A drafter guesses how the text goes on
 	target model checks all of the guesses in one forward pass, and keeps the longest run that it \
 	would have written itself. The output is the same as before, and it arrives sooner.
 
-.PHONY: demo test test-oldest test-sglang sweep lint sanitize package test-gpu bench bench-model asv fuzz dev
+.PHONY: demo test test-long test-oldest test-sglang sweep lint sanitize package test-gpu bench bench-model asv fuzz dev
 
 demo: $(VENV)/.hf $(VENV)/.built
 	$(BIN)/treespec generate --compare "$(PROMPT)"
@@ -15,7 +15,13 @@ demo: $(VENV)/.hf $(VENV)/.built
 dev: $(VENV)/.dev $(VENV)/.built
 
 test: dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile -m 'not long'
+
+# What CI has no time for.
+test-long: dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m long
+	BAD_INPUTS=150 $(MAKE) sanitize test-oldest
+	FROM_GIT=1 $(MAKE) package
 
 # The loop on the oldest transformers. It cannot read Qwen's MTP layer, or be an oracle for any.
 OLDEST_TESTS ?= tests/hf tests/heads -n 2 --dist loadfile
@@ -63,7 +69,7 @@ sanitize: dev
 	cd build/sanitize && TREESPEC_SANITIZE=1 $(BIN)/python setup.py -q build_ext --inplace
 	cd build/sanitize && $(BIN)/python -m tests.sanitized -m pytest -q --capture=sys \
 		-m 'not (kernels or large or builds)' tests/core tests/drafters tests/planning tests/fuzz \
-		tests/hardening tests/formats/test_layouts.py
+		tests/hardening tests/formats/test_layouts.py --ignore tests/core/test_distributions.py
 
 package: dev
 	bash .ci/package $(BIN)/python

@@ -8,7 +8,8 @@ import treespec
 
 def test_every_example_in_a_docstring_runs():
     names = [module.name for module in pkgutil.walk_packages(treespec.__path__, "treespec.")]
-    modules = [import_module(name) for name in names if not name.endswith("__main__")]
+    left_out = "treespec.__main__", "treespec.integrations.sglang._"  # These import SGLang.
+    modules = [import_module(name) for name in names if not name.startswith(left_out)]
     results = [doctest.testmod(module, extraglobs=vars(treespec)) for module in modules]
     files = [
         file for file in Path(treespec.__path__[0]).rglob("*.py*") if file.suffix in (".py", ".pyx")

@@ -44,6 +44,7 @@ def test_the_private_names_of_transformers_are_in_one_file():
     ours = set(re.findall(r"(?:def|class) (_\w+)|self\.(_\w+)", everything))
     others = {"_C", "_dynamo", "_forward_hooks", "_forward_pre_hooks", "_orig_mod", "_hf_hook"}
     others |= {"_buffers", "_torchdynamo_orig_callable", "_replace", "_treespec_memories"}
+    others |= {"_takes_trees"}  # ours, set through vars()
     others |= {"_parameters", "_version", "_linear_pointwise", "_reorder_linear_weight"}
     for file, source in sources.items():
         if file.relative_to(root).parts[0] in ("hf", "heads", "modeling"):

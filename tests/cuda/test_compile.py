@@ -8,7 +8,10 @@ from treespec.cuda._launcher import SOURCES
 
 
 @pytest.mark.builds
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_100"])
+@pytest.mark.parametrize(
+    "architecture",
+    ["sm_90", *(pytest.param(each, marks=pytest.mark.long) for each in ("sm_80", "sm_100"))],
+)
 def test_every_kernel_compiles_without_spills(architecture):
     command = [sys.executable, "-m", "tests.cuda.nvrtc", architecture]
     report = subprocess.check_output(command, text=True)

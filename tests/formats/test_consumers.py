@@ -38,6 +38,7 @@ def test_attention_equals_attention_path_by_path(rng):
 
 
 @pytest.mark.builds
+@pytest.mark.long
 def test_a_batch_of_masks_compiles_into_flex_attention(rng):
     tokens, parents = plain.random_trees(rng, 2, 9)
     tree, past = Tree(torch.tensor(tokens), parents), torch.tensor([3, 6])

@@ -1,5 +1,6 @@
 """Whatever comes in, a result or a clear error comes out, and a failed call changes nothing."""
 
+import os
 import re
 
 import numpy as np
@@ -93,7 +94,7 @@ def spoil(data, value, others):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("name", valid_calls())
-@settings(max_examples=150)
+@settings(max_examples=int(os.environ.get("BAD_INPUTS", 50)))
 @given(data=st.data())
 def test_any_arguments_give_a_result_or_a_clear_error(name, data):
     function, arguments = valid_calls()[name]

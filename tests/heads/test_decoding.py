@@ -76,6 +76,7 @@ def test_the_same_in_graphs(head, graphs):  # noqa: F811
 
 
 @trained
+@pytest.mark.long
 def test_scores_beat_a_fixed_tree_and_lookup_adds_to_them(head):
     alone = sum(passes(head, load_drafter(TINY / head, target(), lookup=False), nodes=15))
     assert alone <= sum(predicted(head, "tree15"))

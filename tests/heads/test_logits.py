@@ -120,7 +120,7 @@ def test_after_commits_that_were_replayed(cases, name, monkeypatch):
     decode_and_check(cases(name), monkeypatch, BATCH, cuda_graph=True)
 
 
-@pytest.mark.parametrize("cut", [0, 5])
+@pytest.mark.parametrize("cut", [pytest.param(0, marks=pytest.mark.long), 5])
 @pytest.mark.parametrize("name", ["eagle3", "dflash", "mtp, deepseek"])
 def test_with_a_cache_from_an_earlier_turn(cases, name, cut, monkeypatch):
     case, cache = cases(name), hf.DynamicCache()

@@ -18,7 +18,11 @@ def hum(text):
 
 @pytest.mark.parametrize(
     ("work", "method"),
-    [(media.vision, "tree"), (lambda: media.speech(hum), "chain"), (media.text, "chain")],
+    [
+        pytest.param(media.vision, "tree", marks=pytest.mark.long),
+        (lambda: media.speech(hum), "chain"),
+        (media.text, "chain"),
+    ],
     ids=["SmolVLM", "whisper", "flan-t5"],
 )
 def test_the_text_and_logits_equal_plain_decoding(work, method, monkeypatch):

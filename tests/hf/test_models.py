@@ -25,7 +25,11 @@ def test_compiled_models():
 
 @pytest.mark.parametrize(
     ("family", "setup"),
-    [("gemma3_text", "stock"), ("llama", "prepacked"), ("llama", "own attention")],
+    [
+        pytest.param("gemma3_text", "stock", marks=pytest.mark.long),
+        ("llama", "prepacked"),
+        pytest.param("llama", "own attention", marks=pytest.mark.long),
+    ],
 )
 @torch._dynamo.config.patch(cache_size_limit=8)
 def test_a_forward_compiled_as_one_graph(family, setup, monkeypatch):
@@ -65,6 +69,7 @@ def test_threads_share_a_model_with_each_other_and_with_plain_decoding():
 
 
 @pytest.mark.large
+@pytest.mark.long
 def test_a_device_that_the_core_cannot_reach():
     command = [sys.executable, "-m", "tests.hf.other_device"]
     result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])

@@ -48,6 +48,7 @@ def test_a_step_equals_its_paths_run_alone(smollm):
         )
 
 
+@pytest.mark.long
 def test_the_text_equals_plain_decoding_at_two_tokens_a_pass(smollm):
     (model, tokenizer), stats, chosen = smollm, Stats(), prompts("report")[:8]
     batch, options = encode(tokenizer, chosen), {"max_new_tokens": 64, "do_sample": False}

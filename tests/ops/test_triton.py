@@ -16,6 +16,6 @@ def test_the_kernels_are_right_in_the_interpreter():
 
 
 @pytest.mark.builds
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("architecture", [pytest.param("sm_80", marks=pytest.mark.long), "sm_90"])
 def test_the_kernels_compile_and_fit_in_shared_memory(architecture, tmp_path):
     run(architecture, TRITON_CACHE_DIR=str(tmp_path))

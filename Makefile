@@ -20,7 +20,8 @@ test: dev
 # What CI has no time for.
 test-long: dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m long
-	BAD_INPUTS=150 $(MAKE) sanitize test-oldest
+	BAD_INPUTS=150 $(MAKE) sanitize
+	$(MAKE) test-oldest
 	FROM_GIT=1 $(MAKE) package
 
 # The loop on the oldest transformers. It cannot read Qwen's MTP layer, or be an oracle for any.
@@ -69,7 +70,7 @@ sanitize: dev
 	cd build/sanitize && TREESPEC_SANITIZE=1 $(BIN)/python setup.py -q build_ext --inplace
 	cd build/sanitize && $(BIN)/python -m tests.sanitized -m pytest -q --capture=sys \
 		-m 'not (kernels or large or builds)' tests/core tests/drafters tests/planning tests/fuzz \
-		tests/hardening tests/formats/test_layouts.py --ignore tests/core/test_distributions.py
+		tests/hardening tests/formats/test_layouts.py
 
 package: dev
 	bash .ci/package $(BIN)/python

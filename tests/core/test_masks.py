@@ -86,6 +86,7 @@ def test_an_empty_batch(lib):
 
 
 @pytest.mark.large
+@pytest.mark.long
 def test_a_mask_of_more_than_two_billion_elements(lib):
     past = 2**30
     mask = attention_mask(lib.tree([1, 2, 3], [0, 0, 0]), past)

@@ -4,14 +4,12 @@ import sys
 
 import pytest
 
+from tests.selection import long_but
 from treespec.cuda._launcher import SOURCES
 
 
 @pytest.mark.builds
-@pytest.mark.parametrize(
-    "architecture",
-    ["sm_90", *(pytest.param(each, marks=pytest.mark.long) for each in ("sm_80", "sm_100"))],
-)
+@pytest.mark.parametrize("architecture", long_but(["sm_80", "sm_90", "sm_100"], "sm_90"))
 def test_every_kernel_compiles_without_spills(architecture):
     command = [sys.executable, "-m", "tests.cuda.nvrtc", architecture]
     report = subprocess.check_output(command, text=True)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from tests.emulator.kernels import Module, sanitized_environment
+from tests.selection import long_but
 
 pytestmark = pytest.mark.builds
 ROTATED = [*range(1, 64), 0]
@@ -67,7 +68,7 @@ run_planted("correct"), print("clean", flush=True), run_planted("{kernel}")"""
     assert report in done.stderr
 
 
-@pytest.mark.parametrize("sanitizer", ["address", "thread"])
+@pytest.mark.parametrize("sanitizer", long_but(["address", "thread"], "address"))
 def test_the_kernels_are_clean(sanitizer):
     tests = Path(__file__).with_name("test_kernels.py")
     done = run_sanitized(sanitizer, "-m", "pytest", "-qxs", "-m", "not (gpu or large)", tests)

@@ -69,6 +69,7 @@ def resident_bytes():
 
 
 @pytest.mark.large
+@pytest.mark.long
 def test_a_million_steps_leave_memory_flat(host):
     step = Step(host.array, batch=1, vocabulary=8, layers=1)
     for _ in range(1000):
@@ -84,6 +85,7 @@ def test_a_million_steps_leave_memory_flat(host):
 @pytest.mark.parametrize(
     "name", [name for name, (_, given) in valid_calls().items() if "out" in given]
 )
+@pytest.mark.long
 def test_no_call_leaks(name):
     function, arguments = valid_calls()[name]
     out = function(**arguments)

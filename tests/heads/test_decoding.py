@@ -22,6 +22,7 @@ from tests.hf import tiny
 from tests.hf.comparing import INPUTS, OPTIONS, compare
 from tests.hf.test_graphs import graphs  # noqa: F401
 from tests.hf.tiny import BATCH
+from tests.selection import long_but
 from treespec import Topology, TreeShape
 from treespec.heads._drafting import HeadDrafting
 from treespec.hf import Stats, generate, load_drafter, prepack
@@ -63,12 +64,13 @@ def fixed(head, shape):
 
 
 @trained
-@pytest.mark.parametrize("shape", ["chain", "tree15"])
+@pytest.mark.parametrize("shape", long_but(["chain", "tree15"], "tree15"))
 def test_a_fixed_tree_takes_the_passes_that_the_ranks_predict(head, shape):
     assert passes(head, str(TINY / head), shape=fixed(head, shape)) == predicted(head, shape)
 
 
 @trained
+@pytest.mark.long
 def test_the_same_in_graphs(head, graphs):  # noqa: F811
     model, options = load_target().to(graphs.device), {"shape": fixed(head, "tree15")}
     assert passes(head, TINY / head, model, cuda_graph=True, **options) == predicted(head, "tree15")
@@ -96,6 +98,7 @@ def test_a_padded_batch_takes_the_passes_of_its_slowest_request(head):
 
 @trained
 @pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.long
 def test_every_option(head, options):
     if options != "stop strings":  # The tiny tokenizer has another vocabulary.
         compare(target(), BATCH, OPTIONS[options], make=lambda _: TINY / head)
@@ -113,7 +116,7 @@ def test_sampling(head):
     assert torch.equal(generate(target(), **options, drafter=TINY / head), expected)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", long_but(FAMILIES, "dflash"))
 @pytest.mark.parametrize(
     "own", [{"nodes": 9}, {"shape": TreeShape([2, 2, 1])}], ids=["beam", "shape"]
 )
@@ -147,6 +150,7 @@ def test_a_loaded_head_is_a_batch_drafter(head):
 
 
 @trained
+@pytest.mark.long
 def test_threads_share_a_prepacked_head(head):
     model = prepack(load_target())
     drafter, shape = load_drafter(TINY / head, model), fixed(head, "chain")
@@ -170,6 +174,7 @@ def test_a_cache_that_the_head_never_saw(head):
 
 
 @trained
+@pytest.mark.long
 def test_at_10_000_tokens_a_step_reads_only_its_own_features(head, monkeypatch):
     drafter, rows, allocated = load_drafter(TINY / head, target(), lookup=False), [], []
     drafter._head.fc.register_forward_hook(lambda *call: rows.append(call[2].shape[1]))

@@ -10,6 +10,7 @@ from tests.hf import replay
 from tests.hf.comparing import hedging
 from tests.hf.planting import plant
 from tests.hf.tiny import BATCH
+from tests.selection import long_but
 from treespec import Topology, Tree
 from treespec.core._topology import in_choice_order
 from treespec.decode._growth import Shaped
@@ -101,7 +102,7 @@ def decode_and_check(case, monkeypatch, inputs, cache=None, drafter=None, **opti
     return found
 
 
-@pytest.mark.parametrize("name", oracles.CASES)
+@pytest.mark.parametrize("name", long_but(oracles.CASES, *FAMILIES))
 def test_in_a_padded_batch_after_each_commit(cases, name, monkeypatch):
     decode_and_check(cases(name), monkeypatch, BATCH)
 
@@ -115,12 +116,13 @@ def test_a_prompt_in_chunks_and_a_cache_that_grows(cases, name, monkeypatch):
 
 @pytest.mark.filterwarnings("error:treespec decodes without CUDA graphs")
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.long
 def test_after_commits_that_were_replayed(cases, name, monkeypatch):
     replay.install(monkeypatch)
     decode_and_check(cases(name), monkeypatch, BATCH, cuda_graph=True)
 
 
-@pytest.mark.parametrize("cut", [pytest.param(0, marks=pytest.mark.long), 5])
+@pytest.mark.parametrize("cut", long_but([0, 5], 5))
 @pytest.mark.parametrize("name", ["eagle3", "dflash", "mtp, deepseek"])
 def test_with_a_cache_from_an_earlier_turn(cases, name, cut, monkeypatch):
     case, cache = cases(name), hf.DynamicCache()

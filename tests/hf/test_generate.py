@@ -26,6 +26,7 @@ def test_every_option(family, inputs, options):
 @pytest.mark.parametrize("inputs", INPUTS)
 @pytest.mark.parametrize("attention", [None, "eager"])
 @pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.long
 def test_every_known_family_with_the_default_drafter(family, attention, inputs):
     model = tiny.model(family, attention)
     compare(model, INPUTS[inputs], new_tokens=50)

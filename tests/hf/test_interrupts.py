@@ -56,6 +56,7 @@ class Interrupter:
 @pytest.mark.parametrize(
     ("kind", "method"), [("gemma3_text", "tree"), ("falcon_h1", "tree"), ("gpt_neo", "chain")]
 )
+@pytest.mark.long
 def test_at_every_line(kind, method):
     model, inputs = families.build(kind, **LAYERS[kind]), prompt(2, 9)
     text, prefixes = model.generate(**inputs, max_new_tokens=7), {}

@@ -25,13 +25,10 @@ def test_compiled_models():
 
 @pytest.mark.parametrize(
     ("family", "setup"),
-    [
-        pytest.param("gemma3_text", "stock", marks=pytest.mark.long),
-        ("llama", "prepacked"),
-        pytest.param("llama", "own attention", marks=pytest.mark.long),
-    ],
+    [("gemma3_text", "stock"), ("llama", "prepacked"), ("llama", "own attention")],
 )
 @torch._dynamo.config.patch(cache_size_limit=8)
+@pytest.mark.long
 def test_a_forward_compiled_as_one_graph(family, setup, monkeypatch):
     if setup == "own attention":
         monkeypatch.setattr(_method, "tree_attention_for", lambda _: OwnAttention)

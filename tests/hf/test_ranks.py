@@ -10,6 +10,7 @@ from tests.hf.two_ranks import decode
 
 
 @pytest.mark.large
+@pytest.mark.long
 def test_two_ranks_build_the_same_trees_and_emit_what_one_process_does(tmp_path):
     tiny.model("llama").save_pretrained(tmp_path)
     shared = {**os.environ, "WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}

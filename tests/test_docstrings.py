@@ -8,7 +8,8 @@ import treespec
 
 def test_every_example_in_a_docstring_runs():
     names = [module.name for module in pkgutil.walk_packages(treespec.__path__, "treespec.")]
-    left_out = "treespec.__main__", "treespec.integrations.sglang._"  # These import SGLang.
+    # The first runs the command line, and the others import SGLang.
+    left_out = "treespec.__main__", "treespec.integrations.sglang._"
     modules = [import_module(name) for name in names if not name.startswith(left_out)]
     results = [doctest.testmod(module, extraglobs=vars(treespec)) for module in modules]
     files = [

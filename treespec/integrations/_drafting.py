@@ -116,8 +116,9 @@ def _path_of(tree: Tree, emitted: list[int]) -> Accepted | None:
     edges = list(zip(tree.parents.tolist(), tree.tokens.tolist(), strict=True))
     rows = [0]
     for token in emitted[:-1]:
-        if (rows[-1], token) not in edges[1:]:
+        try:
+            rows.append(edges.index((rows[-1], token), 1))
+        except ValueError:
             return None
-        rows.append(edges.index((rows[-1], token), 1))
     padding = [-1] * (tree.width - len(rows))
     return Accepted(rows + padding, emitted + padding, len(rows))

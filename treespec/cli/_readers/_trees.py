@@ -52,10 +52,10 @@ def _chosen_tree(found: list[tuple[tuple[str, ...], Any]], name: str | None) -> 
         if not chosen:
             raise ValueError(f"there is nothing named {name}; the trees are: {names_in(trees)}")
         return only_one(chosen, "the tree", "give --name one whole name")
-    if not trees and len(found) > 2:
-        raise ValueError(f"found no list of choices in {names_in(named)}; --name takes any key")
     if trees:
         return only_one(trees, "the tree", "pick one with --name")
+    if len(found) > 2:
+        raise ValueError(f"found no list of choices in {names_in(named)}; --name takes any key")
     return _shape_under(*named[0]) if named else found[-1][1]
 
 

@@ -12,7 +12,7 @@ import pytest
 from tests.cli.servers import SCRIPT, Server
 from tests.heads.test_decoding import TINY, load_target
 from tests.hf import tiny
-from treespec.cli._server import TreeLoader
+from treespec.cli._server import TreeLoader, logger
 from treespec.hf import Stats
 
 pytestmark = pytest.mark.large
@@ -38,7 +38,8 @@ def servers(folder, tmp_path_factory):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     logs = tmp_path_factory.mktemp("logs")
-    ours = Server([SCRIPT, "serve", folder, "--port", "0", "--device", "cpu"], folder, logs / "a")
+    flags = "--port", "0", "--device", "cpu", "--allow-media-host", "127.0.0.1"
+    ours = Server([SCRIPT, "serve", folder, *flags], folder, logs / "a")
     stock = Server([sys.executable, "-c", STOCK, folder, str(port)], folder, logs / "b")
     try:
         ours.connect()
@@ -103,30 +104,50 @@ def test_a_client_that_hangs_up_stops_its_decoding(servers, stream):
     assert ours.chat() == stock.chat()
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_response_equals_the_stock_servers(servers, stream):
+    def ask(server):
+        options = {"input": "abcabcabd", "max_output_tokens": 30, "temperature": 0}
+        found = server.client.responses.create(model=server.model, stream=stream, **options)
+        return ([*found][-1].response if stream else found).output_text
+
+    assert ask(servers[0]) == ask(servers[1]) != ""
+
+
 @pytest.mark.parametrize(
-    "options",
+    ("options", "field"),
     [
-        {"model": "another"},
-        {"temperature": -1},
-        {"extra_body": {"messages": 3}},
-        {"text": ""},
+        ({"model": "another"}, "model"),
+        ({"temperature": -1, "stream": True}, "temperature"),
+        ({"text": ""}, None),
+        ({"extra_body": {"generation_config": '{"nodes": 8000}'}}, "generation_config.nodes"),
     ],
     ids=str,
 )
-def test_a_bad_request_fails_as_on_the_stock_server_and_leaves_it_working(servers, options):
-    statuses = []
-    for server in servers:
-        with pytest.raises(openai.APIStatusError) as error:
-            server.chat(**options)
-        statuses.append(error.value.status_code)
-    assert statuses[0] == statuses[1]
+def test_a_bad_request_is_openais_400_and_leaves_the_server_working(servers, options, field):
+    with pytest.raises(openai.BadRequestError) as error:
+        servers[0].chat(**options)
+    assert (error.value.type, error.value.param) == ("invalid_request_error", field)
     assert servers[0].chat() == servers[1].chat()
 
 
-def test_a_request_that_trees_cannot_serve_is_answered_plainly(servers):
-    options = {"extra_body": {"generation_config": '{"num_beams": 2}'}}
-    assert servers[0].chat(**options) == servers[1].chat(**options)
-    servers[0].wait_for("decoded plainly, as tree decoding cannot take beam search")
+def test_the_flag_allows_a_host(servers):
+    """The server is its own media host here, and its answer is no image."""
+    url = str(servers[0].client.base_url.join("/health"))
+    for host, cause in ("127.0.0.1", "a file's bytes"), ("localhost", "--allow-media-host"):
+        part = {"type": "image_url", "image_url": {"url": url.replace("127.0.0.1", host)}}
+        with pytest.raises(openai.BadRequestError) as error:
+            servers[0].chat([part])
+        assert cause in error.value.body["message"]
+
+
+@pytest.mark.filterwarnings("ignore:this call runs without treespec")
+def test_what_trees_cannot_serve_is_decoded_plainly_and_logged(folder, monkeypatch):
+    lines = []
+    monkeypatch.setattr(logger, "info", lines.append)
+    model = TreeLoader("cpu", "float32", None, False).load_model_and_processor(str(folder))[0]
+    model.generate(tiny.PROMPT, max_new_tokens=2, num_beams=2, do_sample=False)
+    assert "decoded plainly, as tree decoding cannot take beam search" in lines[0]
 
 
 @pytest.mark.parametrize("learns", [False, True])
@@ -148,6 +169,7 @@ def test_bad_flags_are_refused_before_a_model_loads(cli, folder):
         status, _, err = cli("serve", folder, "--port", taken.getsockname()[1])
     assert (status, "already in use" in err) == (2, True)
     assert "--port must be" in cli("serve", folder, "--port", 70000).err
+    assert "must be HOST" in cli("serve", folder, "--allow-media-host", "https://a/").err
     assert (
         "cannot use --device abacus" in cli("serve", folder, "--port", 0, "--device", "abacus").err
     )

@@ -1,5 +1,6 @@
 """Serve a model through draft trees, behind transformers' OpenAI-compatible server."""
 
+import re
 import socket
 import sys
 from argparse import ArgumentParser, Namespace
@@ -23,9 +24,21 @@ def add_arguments(parser: ArgumentParser) -> None:
         action="store_true",
         help="draft from earlier requests too; a request's timing then depends on their text",
     )
+    add(
+        "--allow-media-host",
+        action="append",
+        default=[],
+        metavar="HOST[:PORT]",
+        help="fetch a request's images, sounds and videos from this host; may be repeated "
+        "(default: only data: URLs are taken)",
+    )
 
 
 def run(options: Namespace) -> int:
+    for host in options.allow_media_host:
+        found = re.fullmatch(r"(?:[\w.-]+|\[[\da-fA-F:.]+\])(?::(\d+))?", host, re.ASCII)
+        if not found or int(found[1] or 0) >= 2**16:
+            raise ValueError(f"--allow-media-host must be HOST or HOST:PORT, got {host!r}")
     with listen(options.host, options.port) as listener:
         try:
             from treespec.cli._server import TreeLoader, serve
@@ -39,7 +52,7 @@ def run(options: Namespace) -> int:
         host, port = listener.getsockname()[:2]
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         print(f"Loading {options.model}, to serve it at http://{address}/v1", file=sys.stderr)
-        serve(options.model, loader, listener)
+        serve(options.model, loader, listener, options.allow_media_host)
     return 0
 
 

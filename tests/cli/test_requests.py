@@ -1,0 +1,341 @@
+"""What the server refuses and what it lets through, with a tiny Llava run in this process."""
+
+import json
+import threading
+from base64 import b64encode
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from io import BytesIO
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import transformers as hf
+from fastapi.testclient import TestClient
+from PIL import Image
+from transformers.cli.serving.model_manager import EngineClient, ModelManager
+
+from tests.hf import tiny
+from treespec.cli import _media, _server
+
+CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
+PROMPTS = {
+    CHAT: {"messages": [{"role": "user", "content": "abc"}], "max_tokens": 6},
+    COMPLETIONS: {"prompt": "abc", "max_tokens": 6},
+    RESPONSES: {"input": "abc", "max_output_tokens": 6},
+}
+CONTEXT = 48
+TEMPLATE = """{{ greeting }}{% for m in messages %}{% for p in m.content %}\
+{{ '<image>' if p.type == 'image' else p.text }}{% endfor %}{% endfor %}"""
+
+
+def png(colour, size=14, mode="RGB"):
+    Image.new(mode, (size, size), colour).save(file := BytesIO(), "png")
+    return file.getvalue()
+
+
+def as_url(data):
+    return f"data:image/png;base64,{b64encode(data).decode()}"
+
+
+def image(url):
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+@pytest.fixture(scope="module")
+def site():
+    """Serves a red image, and redirects from /to/URL. It notes the paths that it is asked for."""
+    asked = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            self.send_response(302 if self.path.startswith("/to/") else 200)
+            self.send_header("Location", self.path.removeprefix("/to/"))
+            self.end_headers()
+            self.wfile.write(png("red"))
+
+        def log_message(self, *_):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        port = server.server_port
+        hosts = {"host": f"127.0.0.1:{port}", "other_host": f"localhost:{port}"}
+        yield SimpleNamespace(**hosts, asked=asked)
+        server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder, tokenizer = str(tmp_path_factory.mktemp("llava")), tiny.tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
+    sizes = tiny.SIZES | {"vocab_size": len(tokenizer), "max_position_embeddings": CONTEXT}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
+    config = hf.LlavaConfig(
+        text_config=hf.LlamaConfig(**sizes | {"eos_token_id": None}),
+        vision_config=hf.CLIPVisionConfig(
+            **vision, num_attention_heads=2, image_size=14, patch_size=7
+        ),
+        image_token_index=tiny.VOCABULARY,
+    )
+    hf.set_seed(0)
+    hf.LlavaForConditionalGeneration(config).save_pretrained(folder)
+    pictures = hf.CLIPImageProcessorPil(size={"shortest_edge": 14}, crop_size=14)
+    hf.LlavaProcessor(
+        pictures, tokenizer, 7, "default", TEMPLATE, num_additional_image_tokens=1
+    ).save_pretrained(folder)
+    loader, calls = _server.TreeLoader("cpu", "float32", None, False), []
+    model, processor = loader.load_model_and_processor(folder)
+
+    async def run_here(_, method, args):
+        calls.append(args)
+        inputs, settings = args[0], {k: v for k, v in args[1].items() if v is not None}
+        hf.set_seed(settings.pop("seed", 0) % 2**32)
+        found = model.generate(**inputs, **settings, tokenizer=processor)
+        return found[0, inputs["input_ids"].shape[1] :].tolist()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(EngineClient, "start", lambda _: None)
+        patch.setattr(EngineClient, "_send_request", run_here)
+        manager, hosts = ModelManager(loader, force_model=folder), []
+        with TestClient(_server.build_app(manager, folder, hosts)) as client:
+            yield Client(client, calls, hosts, manager.get_engine(folder))
+
+
+class Client:
+    def __init__(self, http, calls, hosts, engine):
+        self.http, self.calls, self.hosts, self.engine = http, calls, hosts, engine
+
+    def post(self, route, fields):
+        body = json.dumps(PROMPTS[route] | fields)
+        return self.http.post(route, content=body, headers={"content-type": "application/json"})
+
+    def accepts(self, route=CHAT, **fields):
+        """The inputs and the settings that the model got."""
+        answer = self.post(route, fields)
+        assert answer.status_code == 200, answer.text
+        return self.calls[-1]
+
+    def refuses(self, route=CHAT, **fields):
+        """The error, of a request that never reached the model."""
+        before, answer = len(self.calls), self.post(route, fields)
+        assert (answer.status_code, len(self.calls)) == (400, before), answer.text
+        error = answer.json()["error"]
+        assert error["type"] == "invalid_request_error"
+        return error
+
+
+def said(*parts):
+    return [{"role": "user", "content": list(parts)}]
+
+
+def test_only_the_listed_routes_are_served(server):
+    assert {route.path for route in server.http.app.routes} == {*PROMPTS, "/v1/models", "/health"}
+    answer = server.http.post("/reset")
+    assert (answer.status_code, answer.json()["error"]["message"]) == (404, "Not Found")
+    assert server.http.get("/health").json() == {"status": "ok"}
+    assert len(server.http.get("/v1/models").json()["data"]) == 1
+
+
+@pytest.mark.parametrize("route", PROMPTS)
+def test_a_setting_that_is_not_listed_is_named(server, route):
+    for key in "drafter", "nodes", "assistant_early_exit", "num_beams", "custom_generate":
+        error = server.refuses(route, generation_config=json.dumps({"top_k": 3, key: 2}))
+        assert error["param"] == f"generation_config.{key}"
+        assert key in error["message"]
+        assert server.refuses(route, **{key: 2})["param"] == key
+    assert server.refuses(route, model="another")["param"] == "model"
+
+
+BAD_SETTINGS = {
+    "do_sample": ["yes", 1],
+    "temperature": [-1, float("nan"), float("inf"), "1", True, 10**400],
+    "top_k": [-1, 1.5, 2**70, [1]],
+    "top_p": [1.1, {}],
+    "min_p": [2],
+    "repetition_penalty": [0, 1e-60],
+    "max_new_tokens": [0, 1e300],
+    "min_new_tokens": [-1],
+    "stop_strings": [3, [3], ["abcdefgh" * 17], ["a"] * 17, ["a" * 100, "b"]],
+}
+BAD_FIELDS = {
+    "generation_config": [{}, "[]", "{", "[" * 100_000],
+    "seed": [2**64, "1"],
+    "max_tokens": [0, "many"],
+    "frequency_penalty": [-1],
+    "logit_bias": [[], {"-1": 1}, {"25": 1}, {"1": "1"}, {"1": float("inf")}],
+    "stream_options": [1],
+    "tools": ["all", [1]],
+    "chat_template_kwargs": [[]],
+    "messages": [None, 3, [], [3], [{}], said({}), said({"type": "text", "text": "\ud800"})],
+}
+
+
+def test_a_value_of_the_wrong_type_or_range_is_named(server):
+    for key, values in BAD_SETTINGS.items():
+        for value in values:
+            error = server.refuses(generation_config=json.dumps({key: value}))
+            assert error["param"] == f"generation_config.{key}"
+    for key, values in BAD_FIELDS.items():
+        for value in values:
+            assert server.refuses(**{key: value})["param"].startswith(key)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"top_k": 2**31 - 1, "top_p": 0, "min_p": 1, "min_new_tokens": 2**31 - 1},
+        {"temperature": 1e-5, "repetition_penalty": 0.01, "top_k": 0},
+        {"temperature": 100, "repetition_penalty": 100, "stop_strings": ["ab", "c"]},
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Unfeasible length")
+def test_the_listed_settings_work_at_the_ends_of_their_ranges(server, settings):
+    settings = settings | {"do_sample": True}
+    assert server.accepts(generation_config=json.dumps(settings))[1].items() >= settings.items()
+
+
+def test_openais_fields_are_used_or_left_out(server):
+    plain = server.accepts()[1]
+    assert server.accepts(user="me", n=1, stop=[], logit_bias={}, top_p=None)[1] == plain
+    assert server.accepts(logit_bias={"3": 100})[1]["sequence_bias"] == {(3,): 100.0}
+    tiny_heat = json.dumps({"do_sample": True, "temperature": 1e-40})
+    assert server.accepts(generation_config=tiny_heat)[1]["do_sample"] is False
+
+
+def test_a_request_is_bounded(server, monkeypatch):
+    answer = server.post(COMPLETIONS, {"max_tokens": 10**12}).json()
+    assert answer["usage"]["total_tokens"] == CONTEXT
+    assert answer["choices"][0]["finish_reason"] == "length"
+    assert "tokens" in server.refuses(COMPLETIONS, prompt="")["message"]
+    assert "bytes of text" in server.refuses(COMPLETIONS, prompt="a" * 2**21)["message"]
+    huge = image(as_url(png(0, 6000, "1")))
+    assert "pixels" in server.refuses(messages=said(huge, huge))["message"]
+    assert "files" in server.refuses(messages=said(*[image(as_url(png(0)))] * 65))["message"]
+    assert server.http.post(CHAT, content=json.dumps(PROMPTS[CHAT])).status_code == 400
+    monkeypatch.setattr(_server, "MOST_BODY_BYTES", 10)
+    assert server.post(CHAT, {}).status_code == 413
+
+
+def test_template_keywords_set_variables_alone(server):
+    for key in "chat_template", "tokenize", "processor_kwargs", "max_length", "messages", "tools":
+        error = server.refuses(chat_template_kwargs={key: "d"})
+        assert error["param"] == f"chat_template_kwargs.{key}"
+    unused = {"enable_thinking": False, "images": as_url(png("red"))}
+    inputs = server.accepts(chat_template_kwargs={"greeting": "d", **unused})[0]
+    assert inputs["input_ids"].tolist() == [[3, 0, 1, 2]]
+    assert "pixel_values" not in inputs
+
+
+def spellings(source):
+    yield image(source)
+    yield {"type": "image_url", "image_url": source}
+    yield {"type": "input_image", "image_url": source}
+    yield {"type": "video_url", "video_url": {"url": source}}
+    yield {"type": "audio_url", "audio_url": {"url": source}}
+    yield {"type": "input_audio", "input_audio": source}
+    yield {"type": "input_audio", "input_audio": {"data": source}}
+    yield {"type": "image", "url": source}
+    yield {"type": "input_file", "file_url": source}
+
+
+def places(part):
+    user, call = {"role": "user", "content": "a"}, {"call_id": "1"}
+    yield CHAT, {"messages": said(part)}
+    yield CHAT, {"messages": [user, {"role": "tool", "tool_call_id": "1", "content": [part]}]}
+    yield RESPONSES, {"input": [part]}
+    yield RESPONSES, {"input": said(part)}
+    yield RESPONSES, {"input": [user, {"type": "function_call_output", **call, "output": [part]}]}
+
+
+def test_no_path_is_read_and_no_url_is_fetched(server, site, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (path := tmp_path / "abcd").write_bytes(png("red"))  # Its name is also base64.
+    site.asked.clear()
+    for source in str(path), path.name, path.as_uri(), f"http://{site.host}/red":
+        for part in spellings(source):
+            for route, fields in places(part):
+                assert server.refuses(route, **fields)["param"].startswith((*fields,))
+    assert site.asked == []
+
+
+def test_an_image_as_data_reaches_the_model_from_every_place(server):
+    red, blue = (server.accepts(messages=said(image(as_url(png(c)))))[0] for c in ("red", "blue"))
+    assert not red["pixel_values"].equal(blue["pixel_values"])
+    for source in as_url(png("red")), b64encode(png("red")).decode():
+        for route, fields in places({"type": "input_image", "image_url": source}):
+            assert server.accepts(route, **fields)[0]["pixel_values"].equal(red["pixel_values"])
+    server.refuses(messages=said(image(as_url(png("red")[:45]))))
+
+
+def test_an_allowed_host_is_fetched_from_and_may_redirect_only_to_itself(
+    server, site, monkeypatch, request
+):
+    red = server.accepts(messages=said(image(as_url(png("red")))))[0]["pixel_values"]
+    request.addfinalizer(server.hosts.clear)
+    server.hosts.append(site.host)
+    for path in "red", f"to/http://{site.host}/red":
+        inputs = server.accepts(messages=said(image(f"http://{site.host}/{path}")))[0]
+        assert inputs["pixel_values"].equal(red)
+    site.asked.clear()
+    for host in site.other_host, f"{site.host}@{site.other_host}":
+        server.refuses(messages=said(image(f"http://{host}/red")))
+    server.hosts.append("localhost")
+    away = f"/to/http://{site.other_host}/red"
+    assert (
+        "redirect" in server.refuses(messages=said(image(f"http://{site.host}{away}")))["message"]
+    )
+    assert site.asked == [away]
+    server.hosts[:] = [f"{site.host.partition(':')[0]}:1"]
+    assert "--allow" in server.refuses(messages=said(image(f"http://{site.host}/red")))["message"]
+    server.hosts[:] = ["127.0.0.1"]
+    monkeypatch.setattr(_media, "MOST_BYTES", 10)
+    assert "bytes" in server.refuses(messages=said(image(f"http://{site.host}/red")))["message"]
+
+
+def test_sounds_and_videos_reach_their_loaders_as_the_clients_bytes(server, monkeypatch):
+    sound, video, seen = b"RIFF0000WAVE", b"0000ftypisom", []
+    render = server.engine.processor.apply_chat_template
+
+    def note(messages, **_):
+        first, second = (part["url"] for part in messages[0]["content"])
+        seen.extend([first, Path(second).read_bytes(), Path(second)])
+        return render(said({"type": "text", "text": "a"}), tokenize=True, return_dict=True,
+                      return_tensors="pt")  # fmt: skip
+
+    monkeypatch.setattr(server.engine.processor, "apply_chat_template", note)
+    encoded = b64encode(sound).decode()
+    spoken = {"type": "input_audio", "input_audio": {"data": encoded, "format": "wav"}}
+    server.accepts(messages=said(spoken, {"type": "video_url", "video_url": as_url(video)}))
+    assert seen[:2] == [f"data:audio/wav;base64,{encoded}", video]
+    assert not seen[2].exists()
+    playlist = {"type": "video_url", "video_url": as_url(b"#EXTM3U\nother.mp4")}
+    assert server.refuses(messages=said(playlist))["param"] == "messages[0].content[0].video_url"
+
+
+def test_an_upload_cannot_be_taken_for_a_path(monkeypatch):
+    def processor(sound, **_):
+        return {"sound": sound}
+
+    processor.feature_extractor = SimpleNamespace(sampling_rate=16_000)
+    monkeypatch.setattr(_server, "load_audio", lambda source, **_: source)
+    found = _server._Transcriptions._prepare_audio_inputs(b"\xff\xfb\xda", processor)
+    assert found == {"sound": "data:audio/mp3;base64,//va"}
+
+
+def test_tool_calls_and_reasoning_still_reach_the_template(server):
+    call = {"name": "f", "arguments": "{}"}
+    user = {"role": "user", "content": "a"}
+    calling = {"role": "assistant", "content": None, "tool_calls": [{"function": call}]}
+    chat = [user, calling, {"role": "tool", "tool_call_id": "1", "content": "b"}]
+    items = [
+        user,
+        {"type": "reasoning", "summary": [], "content": [{"text": "c"}]},
+        {"type": "function_call", "call_id": "1", **call},
+        {"type": "function_call_output", "call_id": "1", "output": "b"},
+    ]
+    tools = [{"type": "function", "name": "f"}]
+    for route, fields in (CHAT, {"messages": chat}), (RESPONSES, {"input": items}):
+        assert server.accepts(route, tools=tools, **fields)[0]["input_ids"].tolist() == [[0, 1]]
+    calling["tool_calls"] = [{}]
+    server.refuses(messages=chat)

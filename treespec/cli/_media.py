@@ -1,0 +1,141 @@
+"""A request's images, sounds and videos, as `data:` URLs.
+
+Loaders open any path and follow any URL that they are given, so they are given only these.
+"""
+
+import re
+from base64 import b64decode, b64encode
+from collections.abc import Collection
+from http.client import HTTPException
+from io import BytesIO
+from time import monotonic
+from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import HTTPRedirectHandler, Request, build_opener
+
+# For all the media of one request.
+MOST_BYTES = 2**26
+MOST_PIXELS = 2**26
+MOST_FILES = 64
+MOST_SECONDS = 30
+# How files start. Decoders also take playlists and scripts, which name other files.
+FORMATS = {
+    "image": {
+        "png": rb"\x89PNG",
+        "jpeg": rb"\xff\xd8\xff",
+        "gif": rb"GIF8",
+        "webp": rb"RIFF....WEBP",
+        "bmp": rb"BM",
+        "tiff": rb"II\*\0|MM\0\*",
+        "avif": rb"....ftypavi",
+    },
+    "audio": {
+        "wav": rb"RIFF....WAVE",
+        "flac": rb"fLaC",
+        "ogg": rb"OggS",
+        "aiff": rb"FORM....AIF",
+        "aac": rb"\xff[\xf0\xf1\xf8\xf9]",
+        "mp3": rb"ID3|\xff[\xe0-\xff]",
+        "mp4": rb"....ftyp",
+        "webm": rb"\x1aE\xdf\xa3",
+    },
+    "video": {"mp4": rb"....ftyp", "webm": rb"\x1aE\xdf\xa3", "avi": rb"RIFF....AVI "},
+}
+
+
+def data_url(data: bytes, kind: str) -> str:
+    for name, start in FORMATS[kind].items():
+        if re.match(start, data, re.DOTALL):
+            return f"data:{kind}/{name};base64,{b64encode(data).decode()}"
+    raise ValueError(f"must be a data: URL or a file's bytes, in {', '.join(FORMATS[kind])}")
+
+
+def decoded(url: str) -> bytes:
+    """The bytes of a `data:` URL, or of bare base64."""
+    text = url.partition(",")[2] if url.startswith("data:") else url
+    try:
+        return b64decode(re.sub(r"\s", "", text), validate=True)
+    except ValueError:
+        raise ValueError("must be a data: URL in base64; paths are never read") from None
+
+
+class MediaReader:
+    """Reads one request's media. A ValueError's text goes on from the name of the field."""
+
+    def __init__(self, hosts: Collection[str]) -> None:
+        self.hosts, self.deadline = hosts, monotonic() + MOST_SECONDS
+        self.files = self.file_bytes = self.url_bytes = self.pixels = 0
+
+    def read(self, source: str, kind: str) -> str:
+        self.files += 1
+        if self.files > MOST_FILES:
+            raise ValueError(f"is past the {MOST_FILES} files that a request may have")
+        if re.match("https?://", source, re.IGNORECASE):
+            data = self._fetch(source)
+        else:
+            data = self._counted(decoded(source))
+        url = data_url(data, kind)
+        if kind == "image":
+            self.pixels += _pixels(data)
+            if self.pixels > MOST_PIXELS:
+                raise ValueError(f"is past the {MOST_PIXELS} pixels that a request may have")
+        self.url_bytes += len(url)
+        return url
+
+    def _counted(self, data: bytes) -> bytes:
+        self.file_bytes += len(data)
+        if self.file_bytes > MOST_BYTES:
+            raise ValueError(f"is past the {MOST_BYTES} bytes of media that a request may have")
+        return data
+
+    def _fetch(self, url: str) -> bytes:
+        if not _is_allowed(url, self.hosts):
+            raise ValueError("must be a data: URL, or on a host that --allow-media-host names")
+        opener, data = build_opener(_SameHost(self.hosts)), bytearray()
+        try:
+            with opener.open(Request(url, headers={"User-Agent": "treespec"}), timeout=10) as file:
+                while chunk := file.read1(2**16):
+                    data += self._counted(chunk)
+                    if monotonic() > self.deadline:
+                        raise TimeoutError(f"it took over {MOST_SECONDS} seconds")
+        except (OSError, HTTPException) as error:
+            raise ValueError(f"could not be fetched: {error}") from None
+        return bytes(data)
+
+
+def _is_allowed(url: str, hosts: Collection[str]) -> bool:
+    """Each of `hosts` is a name, or a name and a port."""
+    parts = urlsplit(url)
+    # Parsers disagree on where the host is in a URL with a user's name.
+    if parts.scheme not in ("http", "https") or "@" in parts.netloc:
+        return False
+    port = parts.port or (443 if parts.scheme == "https" else 80)
+    allowed = (urlsplit(f"//{host}") for host in hosts)
+    return any(each.hostname == parts.hostname and each.port in (None, port) for each in allowed)
+
+
+class _SameHost(HTTPRedirectHandler):
+    def __init__(self, hosts: Collection[str]) -> None:
+        self.hosts = hosts
+
+    def redirect_request(
+        self, req: Request, fp: Any, code: int, msg: str, headers: Any, newurl: str
+    ) -> Request | None:
+        fp.close()  # or urllib reads its body, however long
+        stays = urlsplit(newurl).hostname == urlsplit(req.full_url).hostname
+        if not (stays and _is_allowed(newurl, self.hosts)):
+            raise ValueError("redirects to another host, which is not followed")
+        return super().redirect_request(req, fp, code, msg, headers, newurl)
+
+
+def _pixels(data: bytes) -> int:
+    """From the header, since a small file may unpack to gigabytes."""
+    try:
+        from PIL import Image
+    except ImportError:  # Then no model that takes images can have loaded.
+        return 0
+    try:
+        with Image.open(BytesIO(data), formats=[*map(str.upper, FORMATS["image"])]) as image:
+            return image.width * image.height
+    except Exception as error:  # Its plug-ins raise errors of many kinds.
+        raise ValueError(f"is not an image that can be read: {error}") from None

@@ -1,11 +1,14 @@
 """The core's functions as torch operators: equal to the core, compiled whole, and well declared."""
 
+import dataclasses
 import inspect
+import re
 
 import numpy as np
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
@@ -160,3 +163,106 @@ def test_indexing_and_stacking_follow_the_core():
 def test_bad_arguments_are_named(name, changes, error, cause):
     with pytest.raises(error, match=cause):
         getattr(ops, name)(**both_sides(name)[1] | changes)
+
+
+def freed(tensor):
+    tensor = tensor.clone()
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+def meta(tensor):
+    return tensor.to("meta")
+
+
+def each_changed(value, change):
+    """Copies of an argument, each with another of its tensors changed."""
+    if isinstance(value, torch.Tensor):
+        yield change(value)
+    elif isinstance(value, ops.Tree | ops.Accepted):
+        for field, tensor in vars(value).items():
+            yield dataclasses.replace(value, **{field: change(tensor)})
+    elif isinstance(value, ts.PackedBeams | ts.Pruned):
+        for field, part in value._asdict().items():
+            yield from (value._replace(**{field: each}) for each in each_changed(part, change))
+
+
+def all_changed(value, change):
+    if isinstance(value, ops.Tree | ops.Accepted):
+        return type(value)(*map(change, vars(value).values()))
+    return change(value) if isinstance(value, torch.Tensor) else value
+
+
+@pytest.mark.parametrize("change", [freed, meta])
+@pytest.mark.parametrize("name", NAMES)
+def test_each_tensor_with_no_memory_is_named(name, change):
+    function, given, tried = getattr(ops, name), both_sides(name)[1], 0
+    if "out" in given:
+        given["out"] = function(**given)
+    for key, value in given.items():
+        # With its only input on meta, it is `out` that does not fit.
+        named = "out" if (name, change) == ("prefix_tree", meta) else key
+        for changed in each_changed(value, change):
+            tried += 1
+            with pytest.raises((TypeError, ValueError), match=rf"\b{named}\b"):
+                function(**given | {key: changed})
+    assert tried > 1
+
+
+@pytest.mark.parametrize("change", [freed, meta])
+def test_methods_and_lists_name_a_tensor_with_no_memory(change):
+    given = both_sides("accept")[1]
+    tree, path, one = given["tree"], ops.accept(**given), torch.tensor(1)
+    uses = [
+        ("index", lambda: tree[change(one)]),
+        ("index[0]", lambda: path[change(one[None]),]),
+        ("position[1]", lambda: ops.position_ids(tree, [one, change(one)])),
+    ]
+    for bad in each_changed(tree, change):
+        uses += [("tree.", lambda t=bad: t.sizes), ("tree.", lambda t=bad: t.depths)]
+        uses += [("tree.", lambda t=bad: t[0])]
+    for bad in each_changed(tree[0], change):
+        uses += [("trees[1].", lambda t=bad: ops.Tree.stack([tree[0], t]))]
+    for bad in each_changed(path, change):
+        uses += [("accepted.", bad.tolist), ("accepted.", lambda p=bad: p[0])]
+    for name, use in uses:
+        with pytest.raises(TypeError, match=rf"^{re.escape(name)}\w* must have memory"):
+            use()
+
+
+@pytest.mark.parametrize(("name", "key"), [("gather_path", "out"), ("compact_kv", "cache")])
+def test_compiled_code_refuses_memory_that_was_freed_after_it_was_compiled(name, key):
+    expected, given = both_sides(name)
+    given[key] = given.get("values", given[key]).clone()
+    compiled = torch.compile(lambda g: getattr(ops, name)(**g), fullgraph=True, backend="aot_eager")
+    compiled(given)
+    assert lists(given[key]) == expected
+    given[key].untyped_storage().resize_(0)
+    with pytest.raises(TypeError, match=f"{key}.* must have memory"):
+        compiled(given)
+
+
+def test_the_methods_compile():
+    def methods(tree, path):
+        stacked = ops.Tree.stack([tree[1], tree[0]], width=6)
+        return stacked, stacked.sizes, stacked.depths, path[1]
+
+    given = both_sides("accept")[1]
+    arguments = given["tree"], ops.accept(**given)
+    compiled = torch.compile(methods, fullgraph=True, backend="aot_eager")
+    assert lists(compiled(*arguments)) == lists(methods(*arguments))
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if "compact" not in name])
+def test_meta_and_fake_calls_give_the_shapes(name):
+    def shapes(result):
+        if isinstance(result, torch.Tensor):
+            return result.shape
+        return [*map(shapes, result if isinstance(result, tuple) else vars(result).values())]
+
+    function, given, mode = getattr(ops, name), both_sides(name)[1], FakeTensorMode()
+    expected = shapes(function(**given))
+    assert shapes(function(**{k: all_changed(v, meta) for k, v in given.items()})) == expected
+    fakes = {key: all_changed(each, mode.from_tensor) for key, each in given.items()}
+    with mode:
+        assert shapes(function(**fakes | {"out": function(**fakes)})) == expected

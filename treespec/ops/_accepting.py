@@ -61,7 +61,7 @@ def _settings(
     if isinstance(seed, list | tuple):
         seed = torch.tensor([_signed(each) for each in seed], device=like.device).view(torch.uint64)
     return (
-        *((seed, 0) if isinstance(seed, Tensor) else (None, _signed(seed))),
+        *((tensor(seed, "seed"), 0) if isinstance(seed, Tensor) else (None, _signed(seed))),
         *integers(position, "position", like),
         *reals(temperature, "temperature", like),
         *integers(top_k, "top_k", like),
@@ -175,7 +175,7 @@ def truncate(
     """Cuts each path after its first end token, and to at most `limit` tokens."""
     path = accepted_fields(accepted)
     if isinstance(end_tokens, Tensor):
-        ends: tuple[Any, Any] = end_tokens, []
+        ends: tuple[Any, Any] = tensor(end_tokens, "end_tokens"), []
     elif isinstance(end_tokens, list | tuple | set | frozenset | range):
         ends = None, [whole(each, "each of end_tokens") for each in end_tokens]
     else:

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from treespec.core import _kv, _unpack
-from treespec.ops._operators import integers, operator, tensor, whole
+from treespec.ops._operators import check_memory, integers, operator, tensor, whole
 from treespec.ops._tree import Accepted, accepted_fields, core_accepted, written
 
 ACCEPTED = "Tensor rows, Tensor tokens, Tensor counts"
@@ -31,6 +32,13 @@ def _flattened(cache: Any) -> list[Tensor]:
     return [tensor(cache, "cache")]
 
 
+def _cache(cache: Any) -> list[Tensor]:
+    tensors = _flattened(cache)
+    if torch.compiler.is_compiling():  # A compiler may copy them before the core sees them.
+        check_memory({"cache": tensors})
+    return tensors
+
+
 @operator(
     f"compact_kv(Tensor(a!)[] cache, {ACCEPTED}, Integers past, int axis) -> ()", lambda *_: None
 )
@@ -43,7 +51,7 @@ def _compact(
 def compact_kv(cache: Any, accepted: Accepted, past: Any, *, axis: int = -2) -> None:
     """Moves slot ``past + rows[i]`` to slot ``past + i``, in place, for each accepted row."""
     path = accepted_fields(accepted)
-    _compact(_flattened(cache), *path, *integers(past, "past", path[0]), whole(axis, "axis"))
+    _compact(_cache(cache), *path, *integers(past, "past", path[0]), whole(axis, "axis"))
 
 
 @operator(
@@ -62,4 +70,4 @@ def compact_paged_kv(
 ) -> None:
     """Moves slot ``slots[rows[i]]`` to slot ``slots[i]``, in place, for each accepted row."""
     axes = [whole(each, "axis") for each in (axis if isinstance(axis, tuple | list) else [axis])]
-    _compact_paged(_flattened(cache), *accepted_fields(accepted), tensor(slots, "slots"), axes)
+    _compact_paged(_cache(cache), *accepted_fields(accepted), tensor(slots, "slots"), axes)

@@ -20,6 +20,7 @@ def operator(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[..., A
     """
     name, arguments = re.split("[()]", re.sub(r"\(a!\)", "", schema))[:2]
     is_pair = [each.split()[0] in PER_REQUEST for each in arguments.split(",")]
+    names = _public_names([each.split()[1] for each in arguments.split(",")])
     for kind, number in PER_REQUEST.items():
         schema = re.sub(rf"{kind} (\w+)", rf"Tensor? \1, {number} \1_number", schema)
 
@@ -33,21 +34,94 @@ def operator(schema: str, fake: Callable[..., Any]) -> Callable[[Callable[..., A
 
         return run
 
+    def checked_fake(*values: Any) -> Any:
+        """One meta argument is enough for torch to call this, and then nothing is computed."""
+        check_meta(tensors_in(dict(zip(names, values, strict=True))))
+        return fake(*values)
+
     def register(function: Callable[..., Any]) -> Any:
         torch.library.define(
             f"treespec::{name}", schema.removeprefix(name), tags=[torch.Tag.pt2_compliant_tag]
         )
         torch.library.impl(f"treespec::{name}", "default", joining(function))
-        torch.library.register_fake(f"treespec::{name}", joining(fake))
+        torch.library.register_fake(f"treespec::{name}", joining(checked_fake))
         return getattr(torch.ops.treespec, name).default
 
     return register
 
 
+def _public_names(names: list[str]) -> list[str]:
+    """An operator takes a tree or a path as its fields."""
+    owner = "accepted" if "counts" in names else "tree"
+    fields = "tokens", "parents", "rows", "counts"
+    return [f"{owner}.{name}" if name in fields else name for name in names]
+
+
+def tensors_in(arguments: dict[str, Any]) -> dict[str, Tensor]:
+    """The tensors among these, and inside their lists, by name."""
+    found = {}
+    for name, value in arguments.items():
+        if isinstance(value, Tensor):
+            found[name] = value
+        elif isinstance(value, list | tuple):
+            found.update(tensors_in({f"{name}[{at}]": each for at, each in enumerate(value)}))
+    return found
+
+
+def check_memory(arguments: dict[str, Any]) -> None:
+    """Refuses a freed tensor, and a meta one among real ones, before torch's operations see them.
+
+    They would crash on the first, and may make up values for the second. Arguments that are not
+    tensors or lists of them are passed over. Compiled code checks each time that it runs.
+    """
+    tensors = tensors_in(arguments)
+    check_meta(tensors)
+    if not torch.compiler.is_compiling():
+        _check_storages(list(tensors.values()), list(tensors))
+    elif tensors:
+        _check_when_run([each.detach() for each in tensors.values()], list(tensors))
+
+
+def check_meta(tensors: dict[str, Tensor]) -> None:
+    meta = [name for name, each in tensors.items() if each.is_meta]
+    real = [name for name, each in tensors.items() if not each.is_meta]
+    if meta and real:
+        raise TypeError(f"{meta[0]} must have memory behind it like {real[0]}, got a meta tensor")
+
+
+def _check_storages(tensors: list[Tensor], names: list[str]) -> None:
+    for each, name in zip(tensors, names, strict=True):
+        _check_storage(each, name)
+
+
+def _check_storage(value: Tensor, name: str) -> None:
+    if value.layout != torch.strided or value.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, got a sparse or nested one")
+    try:
+        storage = value.untyped_storage()
+    except NotImplementedError:  # It is vmap's or grad's wrapper of the real tensor.
+        return
+    if storage.device.type == "meta" or value.numel() == 0:
+        return
+    last = value.storage_offset()
+    for size, stride in zip(value.shape, value.stride(), strict=True):
+        last += (size - 1) * stride
+    if (last + 1) * value.element_size() > storage.nbytes():
+        raise TypeError(f"{name} must have memory behind it, but its storage is freed or too small")
+
+
+_check_when_run = operator("_check_storages(Tensor[] tensors, str[] names) -> ()", lambda *_: None)(
+    _check_storages
+)
+torch.fx.node.has_side_effect(_check_when_run)  # or a compiler drops it, as it has no result
+
+
 def tensor(value: Any, name: str) -> Tensor:
-    """The core has no gradients."""
+    """For the core, which has no gradients. In compiled code the core's own check has to do."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a torch tensor, got {type(value).__name__}")
+    if not torch.compiler.is_compiling():
+        _check_storage(value, name)
     return value.detach() if value.requires_grad else value
 
 
@@ -63,15 +137,21 @@ def optional(value: Any, name: str) -> int | None:
     return None if value is None else whole(value, name)
 
 
+def _listed(values: Any, name: str, like: Tensor) -> Tensor:
+    if entries := tensors_in({name: values}):
+        check_memory({**entries, "the other arguments": like})
+    return torch.tensor(values, device=like.device)
+
+
 def integers(value: Any, name: str, like: Tensor) -> tuple[Tensor | None, int]:
     if isinstance(value, list | tuple):
-        value = torch.tensor(value, device=like.device)
-    return (value, 0) if isinstance(value, Tensor) else (None, whole(value, name))
+        value = _listed(value, name, like)
+    return (tensor(value, name), 0) if isinstance(value, Tensor) else (None, whole(value, name))
 
 
 def reals(value: Any, name: str, like: Tensor) -> tuple[Tensor | None, float]:
     if isinstance(value, list | tuple):
-        value = torch.tensor(value, device=like.device)
+        value = _listed(value, name, like)
     if isinstance(value, Tensor):
         return tensor(value, name), 0.0
     if isinstance(value, bool) or not isinstance(value, Real):

@@ -1,6 +1,7 @@
 """Trees and accepted paths as plain tensors."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from treespec.core import _accepted, _block, _masks, _tree
-from treespec.ops._operators import operator, tensor
+from treespec.ops._operators import check_memory, check_meta, operator, optional, tensor
 
 T = TypeVar("T")
 
@@ -26,24 +27,36 @@ class Tree:
 
     @property
     def depths(self) -> Tensor:
-        depths: Tensor = positions(self.parents, None, 0)
+        depths: Tensor = positions(tree_fields(self)[1], None, 0)
         return depths
 
     @property
     def sizes(self) -> Tensor:
         """The real rows, the root included."""
+        check_memory({"tree.tokens": self.tokens, "tree.parents": self.parents})
         return 1 + (self.parents != torch.arange(self.width, device=self.parents.device)).sum(-1)
 
     def __getitem__(self, index: Any) -> "Tree":
         """Some requests of a batch."""
         _check_batched(self.parents)
+        check_memory({"tree.tokens": self.tokens, "tree.parents": self.parents, "index": index})
         return Tree(self.tokens[index], self.parents[index])
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Copies, or a queue between processes would make both ends share the fields."""
+        return deepcopy(vars(self))
 
     @staticmethod
     def stack(trees: Sequence["Tree"], *, width: int | None = None) -> "Tree":
         """A batch of these single trees, padded to `width` or else to the widest."""
         if not trees or any(tree.parents.ndim != 1 for tree in trees):
             raise ValueError("trees must hold at least one tree, and no batch")
+        fields = {}
+        for at, tree in enumerate(trees):
+            fields[f"trees[{at}].tokens"] = tree.tokens
+            fields[f"trees[{at}].parents"] = tree.parents
+        check_memory(fields)
+        width = optional(width, "width")
         widest = max([tree.width for tree in trees])
         if width is not None and width < widest:
             raise ValueError(f"width must be at least {widest}, got {width}")
@@ -68,11 +81,16 @@ class Accepted:
     def __getitem__(self, index: Any) -> "Accepted":
         """Some requests of a batch."""
         _check_batched(self.rows)
+        check_memory({**_named_path(self, "accepted"), "index": index})
         return Accepted(self.rows[index], self.tokens[index], self.counts[index])
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Copies, as for a tree."""
+        return deepcopy(vars(self))
 
     def tolist(self) -> list[Any]:
         """The tokens to emit: a list, or a list for each request. On CUDA it waits."""
-        return core_accepted(self.rows, self.tokens, self.counts).tolist()
+        return core_accepted(*accepted_fields(self)).tolist()
 
 
 def _check_batched(rows: Tensor) -> None:
@@ -84,14 +102,24 @@ def tree_fields(tree: Any, name: str = "tree") -> tuple[Tensor, Tensor]:
     """Outside compiled code, the core's own will do too."""
     if not isinstance(tree, Tree) and not isinstance(tree, _tree.Tree):
         raise TypeError(f"{name} must be a Tree, got {type(tree).__name__}")
-    return tensor(tree.tokens, f"{name}.tokens"), tensor(tree.parents, f"{name}.parents")
+    tokens, parents = _fields({f"{name}.tokens": tree.tokens, f"{name}.parents": tree.parents})
+    return tokens, parents
 
 
 def accepted_fields(accepted: Any, name: str = "accepted") -> tuple[Tensor, ...]:
     if not isinstance(accepted, Accepted) and not isinstance(accepted, _accepted.Accepted):
         raise TypeError(f"{name} must be an Accepted, got {type(accepted).__name__}")
-    given = accepted.rows, accepted.tokens, accepted.counts
-    return tuple(tensor(each, f"each field of {name}") for each in given)
+    return _fields(_named_path(accepted, name))
+
+
+def _named_path(accepted: Any, name: str) -> dict[str, Any]:
+    return {f"{name}.{field}": getattr(accepted, field) for field in ("rows", "tokens", "counts")}
+
+
+def _fields(given: dict[str, Any]) -> tuple[Tensor, ...]:
+    fields = tuple(tensor(each, name) for name, each in given.items())
+    check_meta(given)
+    return fields
 
 
 def shape_of(parents: Tensor) -> _tree.Tree:
@@ -126,7 +154,7 @@ def _requests(shape: Sequence[int]) -> int:
 
 
 def written(result: T, out: Any) -> T:
-    """Copies a result into `out`, if there is one. A compiler fuses that away."""
+    """Copies a result into `out`, if there is one."""
     if out is None:
         return result
     pairs = list(zip(_tensors(result, result), _tensors(out, result), strict=True))
@@ -138,6 +166,8 @@ def written(result: T, out: Any) -> T:
                 f"out must have shape {tuple(source.shape)} on {source.device}, "
                 f"got {tuple(target.shape)} on {target.device}"
             )
+    if torch.compiler.is_compiling():  # `tensor` could not look, and the core never sees these.
+        check_memory({"out": [target for _, target in pairs]})
     for source, target in pairs:
         target.copy_(source)
     return out  # type: ignore[no-any-return]

@@ -4,9 +4,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+import torch.multiprocessing
 
 import treespec as ts
 from tests.plain import PARENTS, TOKENS
+from treespec import ops
 from treespec.cli._workloads import arrays_in, same
 
 COPIERS = [copy.copy, copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))]
@@ -64,3 +67,61 @@ def test_a_copy_keeps_its_library_and_shares_no_memory(host, copier):
         for field in arrays_in(twin):
             field[...] = 0
         assert host.fields(original) == before
+
+
+def sent(value):
+    queue = torch.multiprocessing.SimpleQueue()
+    queue.put(value)
+    return queue.get()
+
+
+def values_in(result):
+    if isinstance(result, tuple):
+        return [*map(values_in, result)]
+    if isinstance(result, torch.Tensor):
+        return result.tolist()
+    is_tree = isinstance(result, ts.Tree | ops.Tree)
+    names = ["tokens", "parents", "depths", "sizes"] if is_tree else ["rows", "tokens", "counts"]
+    return [getattr(result, name).tolist() for name in names]
+
+
+def make(kind, turn, out=None):
+    """A batch of results in torch. Each turn gives other values."""
+    beams = torch.tensor([[[[1, 2], [1, 3]]] * 2, [[[4, 5], [6, 7]]] * 2])[turn]
+    if kind == "packed":
+        return ts.pack_beams(beams, 0, out=out)
+    tree = ts.pack_beams(beams, 0).tree
+    if kind == "pruned":
+        return ts.prune(tree, -torch.arange(10.0).view(2, 5).roll(-2 * turn), nodes=2, out=out)
+    if kind == "accepted":
+        return ts.accept(tree, torch.ones(2, 5, dtype=torch.long), out=out)
+    return tree if out is None else out.assign(tree.tokens, tree.parents)
+
+
+@pytest.mark.parametrize(
+    ("kind", "part"),
+    [
+        *((kind, lambda whole: whole) for kind in ("tree", "accepted", "packed", "pruned")),
+        ("tree", lambda tree: tree[1]),
+        ("accepted", lambda accepted: accepted[:1]),
+        ("tree", lambda tree: ops.Tree(tree.tokens, tree.parents)),
+        ("accepted", lambda path: ops.Accepted(path.rows, path.tokens, path.counts)),
+    ],
+)
+def test_a_result_that_is_sent_stays_whole_at_both_ends(kind, part):
+    whole = make(kind, 0)
+    own = part(whole)
+    before, after = (values_in(part(make(kind, turn))) for turn in (0, 1))
+    received = sent(own)
+    make(kind, 1, out=whole)
+    assert values_in(received) == before != after == values_in(own)
+
+
+def test_a_field_that_is_sent_leaves_the_tree_and_its_views_whole():
+    tree = make("tree", 0)
+    view, before = tree[1], tree.tokens.tolist()
+    assert view.tokens.tolist() == before[1]
+    received = sent(tree.tokens)
+    make("tree", 1, out=tree)
+    assert received.tolist() == before
+    assert values_in((tree, view)) == values_in((make("tree", 1), make("tree", 1)[1]))

@@ -27,6 +27,7 @@ from treespec.core._tree cimport extent_of
 from treespec.cuda._driver cimport Kernel
 
 from treespec.core._places import NUMPY, device_name
+from treespec.core._results import to_pickle
 
 cdef Kernel ASSIGN_ACCEPTED = Kernel("tree.assign_accepted")
 
@@ -117,9 +118,8 @@ cdef class Accepted(Block):
     def __reduce__(self):
         cdef Accepted found = Accepted.__new__(Accepted)
         as_accepted(self, "accepted").copy_to(found, NUMPY)
-        if found.counts.all():
-            return Accepted, (self.rows, self.tokens, self.counts)
-        return with_empty_paths, (self.rows, self.tokens, self.counts)
+        build = Accepted if found.counts.all() else with_empty_paths
+        return build, to_pickle(self.rows, self.tokens, self.counts)
 
     def __repr__(self):
         if self.device == HOST:

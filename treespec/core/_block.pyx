@@ -1,6 +1,6 @@
 """The storage that Tree and Accepted share."""
 
-from libc.stdint cimport INT32_MAX, int64_t
+from libc.stdint cimport INT32_MAX, int64_t, uintptr_t
 
 from treespec.capi cimport TREESPEC_ROW_LIMIT
 from treespec.core._arrays cimport HOST, UNBATCHED, View, new_array, place_of, requests_in, view_any
@@ -95,8 +95,13 @@ cdef class Block:
     cdef object field(self, int index):
         if self.fields is None:
             raise TypeError(f"this {type(self).__name__} was never initialised")
-        if self.fields[index] is not None:
-            return self.fields[index]
+        view = self.fields[index]
+        # torch moves a tensor that is sent to another process into shared memory, and so off ours.
+        if view is not None and (
+            self.is_numpy or self.device != HOST
+            or view.data_ptr() == <uintptr_t>self.span_of_field(index).start
+        ):
+            return view
         shape = () if self.batch == UNBATCHED else (self.batch,)
         shape += (self.width,) * (index < self.plane_count)
         is_copy = isinstance(self.place, Foreign)  # as its import may be

@@ -35,6 +35,7 @@ from treespec.cuda._driver cimport Kernel
 
 from treespec.core._drawing import draw_rows
 from treespec.core._places import NUMPY, device_name
+from treespec.core._results import to_pickle
 
 cdef Kernel ASSIGN_TREE = Kernel("tree.assign_tree")
 cdef Kernel STACK = Kernel("tree.stack")
@@ -150,7 +151,7 @@ cdef class Tree(Block):
         return self.field(TREE_PLANES)
 
     def __reduce__(self):
-        return Tree, (self.tokens, self.parents)
+        return Tree, to_pickle(self.tokens, self.parents)
 
     def __repr__(self):
         if self.device == HOST:

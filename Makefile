@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
-SOURCES := setup.py $(shell find include treespec -name '*.h' -o -name '*.pyx' -o -name '*.pxd')
+SOURCES := setup.py $(shell find include treespec -name '*.[ch]' -o -name '*.pyx' -o -name '*.pxd')
 PROMPT := Repeat this text word for word: A drafter guesses how the text goes on. The \
 	target model checks all of the guesses in one forward pass, and keeps the longest run that it \
 	would have written itself. The output is the same as before, and it arrives sooner.
@@ -12,7 +12,7 @@ PROMPT := Repeat this text word for word: A drafter guesses how the text goes on
 demo: $(VENV)/.hf $(VENV)/.built
 	$(BIN)/treespec generate --compare "$(PROMPT)"
 
-dev: $(VENV)/.dev $(VENV)/.built
+dev: $(VENV)/.dev $(VENV)/.built $(VENV)/torchao
 
 test: dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile -m 'not long'
@@ -32,6 +32,10 @@ test-oldest: dev $(VENV)/oldest
 
 $(VENV)/oldest: | $(BIN)/python
 	$(BIN)/pip install -q --no-deps --target $@ transformers==5.19.0
+
+# transformers imports it wherever it is installed, which would slow every test's start.
+$(VENV)/torchao: | $(BIN)/python
+	$(BIN)/pip install -q --no-deps --target $@ torchao==0.18.0
 
 # The real SGLang on the CPU. Its wheel is for Python 3.12 and CUDA, and runs without its binaries.
 SGLANG := build/sglang
@@ -69,8 +73,8 @@ sanitize: dev
 		include treespec tests | tar -x -C build/sanitize
 	cd build/sanitize && TREESPEC_SANITIZE=1 $(BIN)/python setup.py -q build_ext --inplace
 	cd build/sanitize && $(BIN)/python -m tests.sanitized -m pytest -q --capture=sys \
-		-m 'not (kernels or large or builds)' tests/core tests/drafters tests/planning tests/fuzz \
-		tests/hardening tests/formats/test_layouts.py
+		-m 'not (kernels or large or builds)' tests/core tests/cpu tests/drafters tests/planning \
+		tests/fuzz tests/hardening tests/formats/test_layouts.py
 
 package: dev
 	bash .ci/package $(BIN)/python

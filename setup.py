@@ -10,7 +10,7 @@ from setuptools import Extension, find_packages, setup
 
 SANITIZE = os.environ.get("TREESPEC_SANITIZE") == "1"
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"] if SANITIZE else []
-# Fused multiply-adds would round differently from one vector path to the next.
+# The compiler must not fuse multiply-adds, or one loop would round differently from the next.
 FLAGS = ["-ffp-contract=off", "-fno-trapping-math", *(["-O1"] if SANITIZE else ["-O3", "-g0"])]
 LINUX = sys.platform == "linux"
 FLAGS += ["-fno-plt"] if LINUX else []  # A small call is mostly calls into Python.
@@ -22,8 +22,8 @@ def extension(name: str, source: str) -> Extension:
     return Extension(
         name,
         [source],
-        include_dirs=["include", numpy.get_include()],
-        depends=sorted(map(str, Path("include").rglob("*.h"))),
+        include_dirs=["include", str(Path(source).parent), numpy.get_include()],
+        depends=sorted(map(str, [*Path("include").rglob("*.h"), *Path(source).parent.glob("*.h")])),
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_25_API_VERSION")],
         extra_compile_args=FLAGS + SANITIZERS,
         extra_link_args=SANITIZERS,

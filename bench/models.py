@@ -2,10 +2,8 @@
 
 from pathlib import Path
 
-import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-import treespec.hf
 from treespec.cli import _models
 from treespec.cli._bench._prompts import BUILT_IN, read_prompts
 
@@ -13,10 +11,9 @@ MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def load(name, prepacked):
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
-    return treespec.hf.prepack(model) if prepacked else model, tokenizer
+def load(name, dtype="auto"):
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    return model, AutoTokenizer.from_pretrained(name, padding_side="left")
 
 
 def prompts(purpose):

@@ -15,6 +15,7 @@ LAYERS = [
     "decode",
     "integrations",
     "ops",
+    "cpu",
     "drafters",
     "formats",
     "planning",
@@ -45,7 +46,8 @@ def test_the_private_names_of_transformers_are_in_one_file():
     others = {"_C", "_dynamo", "_forward_hooks", "_forward_pre_hooks", "_orig_mod", "_hf_hook"}
     others |= {"_buffers", "_torchdynamo_orig_callable", "_replace", "_treespec_memories"}
     others |= {"_takes_trees"}  # ours, set through vars()
-    others |= {"_parameters", "_version", "_linear_pointwise", "_reorder_linear_weight"}
+    others |= {"_parameters", "_version", "_compiled_call_impl", "_schema", "_norm", "_modules"}
+    others |= {"_global_forward_hooks", "_global_forward_pre_hooks"}
     for file, source in sources.items():
         if file.relative_to(root).parts[0] in ("hf", "heads", "modeling"):
             code = re.sub(r"from \S+ import|torch\._C\.\w+", "", source)

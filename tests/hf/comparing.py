@@ -87,6 +87,19 @@ def assert_same_cache(found, expected, atol=1e-3):
         torch.testing.assert_close(own[1], plain[1], atol=atol, rtol=0)
 
 
+def clear_padding(output, mask):
+    """No row reads a padding slot, and each attention function leaves other values there."""
+    mask = torch.nn.functional.pad(
+        mask, (0, output.sequences.shape[1] - 1 - mask.shape[1]), value=1
+    )
+    for layer in getattr(output.get(CACHE), "layers", ()):
+        if isinstance(layer, hf.DynamicLayer) and layer.get_seq_length() == mask.shape[1]:
+            for name in ("keys", "values"):
+                states = getattr(layer, name)
+                if states.ndim == 4 and len(states) == len(mask):
+                    setattr(layer, name, states * mask[:, None, -states.shape[2] :, None])
+
+
 def assert_same_output(found, expected, atol=1e-3):
     assert torch.equal(found.sequences, expected.sequences)
     assert (type(found), found.keys()) == (type(expected), expected.keys())
@@ -113,6 +126,8 @@ def compare(model, inputs, options=dict, new_tokens=30, make=None, atol=1e-3, **
             drafter = make(texts) if make else None
             given |= {"drafter": drafter, "stats": stats, **own}
         outputs.append(decode(streamer=streams[-1], **given))
+        if model.config._attn_implementation == "eager" and "attention_mask" in inputs:
+            clear_padding(outputs[-1], inputs["attention_mask"])
     assert_same_output(outputs[1], outputs[0], atol)
     assert streams[0].calls == streams[1].calls
     return stats, drafter

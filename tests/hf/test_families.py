@@ -125,15 +125,31 @@ def test_the_probe_sees_a_window_that_counts_rows():
 
 def test_the_probe_sees_a_model_that_counts_rows_late_in_a_text():
     model = families.build("llama4_text", **SCALED | {"floor_scale": 8192})
+
+    class CountsRows(type(model.model.layers[0].self_attn)):
+        def forward(self, *inputs, **options):
+            states, weights = super().forward(*inputs, **options)
+            return states * (1 + (options[CACHE].get_seq_length() > 8192)), weights
+
     for layer in model.model.layers:
-        layer.self_attn.attn_temperature_tuning = False
-        layer.self_attn.register_forward_hook(count_rows, with_kwargs=True)
+        layer.self_attn.attn_temperature_tuning, layer.self_attn.__class__ = False, CountsRows
     check(model, prompt(1, 7), "chain")
 
 
-def count_rows(module, arguments, options, output):
-    cache = options[CACHE]
-    return output[0] * (1 + (cache.get_seq_length() > 8192)), output[1]
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("leak", [0, 0.003])
+def test_the_probe_is_as_sharp_in_half_precision(dtype, leak):
+    """The leak moves the logits by less than bfloat16's rounding does."""
+    model = families.build("olmo2").to(dtype)
+
+    class Leaky(type(model.model.norm)):
+        def forward(self, states):
+            return super().forward(states + leak * (states.roll(1, 1) - states))
+
+    model.model.norm.__class__ = Leaky
+    call = PlainSteps(model, prompt(1, 5)["input_ids"], model.generation_config, {})
+    assert ("differ from" in _probe._fault(call, OwnAttention)) == bool(leak)
+    assert {each.dtype for each in model.parameters()} == {dtype}
 
 
 @pytest.mark.parametrize("kind", ["phi3", "olmo2", "qwen3_5_text"])

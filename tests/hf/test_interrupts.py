@@ -13,6 +13,7 @@ from tests.hf import families
 from tests.hf.comparing import assert_same_cache
 from tests.hf.families import Decoys, prompt
 from treespec.hf import generate
+from treespec.modeling import _cpu
 from treespec.modeling._transformers import CACHE
 
 SOURCE = str(Path(treespec.__file__).parent)
@@ -81,3 +82,46 @@ def test_at_every_line(kind, method):
             assert_same_cache(cache, prefixes[length])
     assert {9, 15} <= lengths
     assert torch.equal(model.generate(**inputs, max_new_tokens=7), text)
+
+
+@pytest.mark.parametrize("kind", ["llama", *LAYERS])
+@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize("passes", [0, 1, 3])
+@pytest.mark.filterwarnings("ignore:treespec decodes")
+def test_half_way_through_a_pass(kind, hooked, passes, monkeypatch):
+    """The first pass is the prefill of a second turn. A hook leaves the model without drafts."""
+    model, mask = families.build(kind), torch.ones(1, 40, dtype=torch.long)
+    text = model.generate(**prompt(1, 20), max_new_tokens=20)
+    cache, drafter = hf.DynamicCache(config=model.config), Decoys(text[:, 20:], kind != "gpt_neo")
+    generate(model, text[:, :9], attention_mask=mask[:, :9], max_new_tokens=1, **{CACHE: cache})
+    last = [each for each in model.modules() if type(each).__name__.endswith("MLP")][1]
+    forward, calls = type(last).forward, iter(range(passes))
+
+    def failing(module, *inputs):
+        if module is last and next(calls, None) is None:
+            raise KeyboardInterrupt
+        return forward(module, *inputs)
+
+    if hooked:
+        model.register_forward_hook(lambda *_: None)
+    monkeypatch.setattr(type(last), "forward", failing)
+    monkeypatch.setattr(_cpu, "WHOLE_LAYERS", ())
+    options = {"attention_mask": mask[:, :20], "drafter": drafter, CACHE: cache}
+    with pytest.raises(KeyboardInterrupt):
+        generate(model, text[:, :20], max_new_tokens=20, nodes=20, **options)
+    monkeypatch.undo()
+    length, expected = cache.get_seq_length(), hf.DynamicCache(config=model.config)
+    assert length >= (20 if passes else 9)
+    model.generate(text[:, :length], max_new_tokens=1, **{CACHE: expected})
+    assert_same_cache(cache, expected, families.ROUNDING)
+
+
+def test_an_error_in_the_prefill_leaves_a_static_cache_whole():
+    model, text = families.build("gemma3_text"), prompt(1, 20)["input_ids"]
+    caches = [hf.StaticCache(model.config, 30) for _ in range(2)]
+    for cache in caches:
+        model.generate(text[:, :9], max_new_tokens=1, **{CACHE: cache})
+    model.model.layers[-1].register_forward_pre_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        generate(model, text, max_new_tokens=5, row_hooks=True, **{CACHE: caches[0]})
+    assert_same_cache(*caches, atol=0)

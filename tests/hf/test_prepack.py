@@ -1,13 +1,14 @@
 import copy
 import pickle
+import subprocess
+import sys
 
 import pytest
 import torch
 
 from tests.hf import tiny
 from tests.hf.tiny import PROMPT
-from treespec.core import _linear
-from treespec.hf import generate, prepack
+from treespec.hf import enable, generate, prepack
 
 
 @torch.no_grad()
@@ -16,19 +17,17 @@ def assert_same_logits(model, expected):
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gpt2"])
-@pytest.mark.parametrize("product", ["by_panels", "by_onednn", "transposed"])
-def test_a_prepacked_model_is_the_same_model(family, product, monkeypatch):
-    if product != "by_panels":
-        monkeypatch.setattr(_linear, "PANEL_COLUMNS", 0)
-    if product == "transposed":
-        monkeypatch.setattr(torch.ops, "mkldnn", None)
+def test_a_prepacked_model_is_the_same_model(family, monkeypatch):
     stock = tiny.build(family)
     for name, parameter in stock.named_parameters():
         if name.endswith("bias"):
             torch.nn.init.normal_(parameter)
     model = prepack(prepack(copy.deepcopy(stock)))
-    assert model.lm_head.forward.product.__qualname__.startswith(product)
-    assert_same_logits(model, stock)
+    with torch.no_grad(), monkeypatch.context() as patch:
+        patch.setattr(torch.nn.functional, "linear", None)
+        patch.setattr(torch, "addmm", None)
+        found = model(PROMPT).logits
+    torch.testing.assert_close(found, stock(PROMPT).logits, atol=1e-4, rtol=0)
     assert model.state_dict().keys() == stock.state_dict().keys()
     expected = stock.generate(PROMPT, max_new_tokens=20)
     assert torch.equal(generate(model, PROMPT, max_new_tokens=20), expected)
@@ -47,19 +46,38 @@ def test_a_prepacked_model_follows_its_weights():
     assert_same_logits(model, other)
     for each in (model, other):
         each.lm_head.weight.data[7] = 1
-    assert_same_logits(prepack(model), other)
+    assert_same_logits(model, other)
     assert_same_logits(model.double(), other.double())
     model.float()(PROMPT).logits.sum().backward()
     assert model.lm_head.weight.grad.any()
 
 
-@pytest.mark.parametrize("threads", [1, 3])
-@torch.no_grad()
-def test_a_rows_result_does_not_depend_on_the_others(threads, monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    layer, rows = prepack(torch.nn.Linear(70, 200)), torch.randn(70, 64).T
-    torch.testing.assert_close(layer(rows), rows @ layer.weight.T + layer.bias)
-    assert torch.equal(layer(rows), torch.stack([layer(row) for row in rows]))
+def test_the_models_own_passes_stay_stock():
+    model = tiny.build("llama").bfloat16()
+    with torch.no_grad():
+        before = model(PROMPT).logits
+        enable(model).generate(PROMPT, max_new_tokens=5)
+        assert torch.equal(model(PROMPT).logits, before)
+    assert torch.nn.Linear.forward.__module__ == "torch.nn.modules.linear"
+
+
+@pytest.mark.large
+def test_enable_and_prepack_keep_no_copy_of_the_weights():
+    script = """if True:
+        import resource, torch, treespec.hf
+        from tests.hf import tiny
+        sizes = {"hidden_size": 1024, "intermediate_size": 8192, "num_hidden_layers": 4}
+        torch.set_default_dtype(torch.bfloat16)
+        treespec.hf.generate(tiny.build("llama"), tiny.PROMPT, max_new_tokens=9)
+        model = tiny.build("llama", **sizes)
+        def peak():
+            return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        before = peak()
+        treespec.hf.prepack(treespec.hf.enable(model)).generate(tiny.PROMPT, max_new_tokens=9)
+        print((peak() - before) / model.get_memory_footprint())
+    """
+    growth = subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE, check=True)
+    assert float(growth.stdout) < 0.05
 
 
 @torch.no_grad()

@@ -144,7 +144,8 @@ def test_a_layer_that_a_kernel_has_taken_over(monkeypatch):
             return type(self).forward(self, hidden_states, attention_mask=attention_mask, **options)
 
     model.model.layers[2].conv.forward = fused.__get__(model.model.layers[2].conv)
-    assert "recurrent layers [2]" in check(model, prompt(2, 9), "chain").reason
+    vouched = {"row_hooks": True}
+    assert "recurrent layers [2]" in check(model, prompt(2, 9), "chain", own=vouched).reason
 
 
 def test_threads_share_a_hybrid_and_leave_its_functions_as_they_were():

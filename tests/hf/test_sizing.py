@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from treespec import Tree
-from treespec.decode._sizing import AdaptiveSize, Batching, Offer
+from treespec.decode._sizing import Batching, Offer, TimedSize
 from treespec.planning._calibration import Calibration
 from treespec.planning._timing import CostCurve
 
@@ -23,7 +23,7 @@ def simulate(cost, truth, stated, draft_time=0.0, steps=400):
 
     Returns the speed-up and the widths.
     """
-    rng, sizing, calibration = np.random.default_rng(0), AdaptiveSize(CostCurve()), Calibration()
+    rng, sizing, calibration = np.random.default_rng(0), TimedSize(CostCurve()), Calibration()
     chain, remaining = Tree([[1] * 64], [[0, *range(63)]]), np.array([1000])
     logprobs = np.full((1, 64), np.log(stated), np.float32)
     tokens, time, widths = 0, 0.0, []
@@ -70,7 +70,7 @@ def shares(chances, remaining, row_cost, batching=PACKED):
     for rows in [1, 2, 4, 8, 16, 32, 64, 128, 256] * 5:
         curve.record(rows, 1 + row_cost * rows)
     offer = Offer(np.array(chances)[:, None] ** depths, depths, np.array(remaining), room=64)
-    return AdaptiveSize(curve).choose(offer, batching)
+    return TimedSize(curve).choose(offer, batching)
 
 
 def test_rows_go_to_the_requests_that_gain_from_them():

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.large
 
 @pytest.fixture(scope="module")
 def smollm():
-    return load(SMALL_MODEL, prepacked=True)
+    return load(SMALL_MODEL, torch.float32)
 
 
 @torch.no_grad()

@@ -119,7 +119,7 @@ def test_a_window_in_the_config_that_the_model_ignores(kind, options):
 
 def test_dynamic_quantisation_takes_one_row(recwarn):
     model = torch.ao.quantization.quantize_dynamic(families.build("llama"), {torch.nn.Linear})
-    assert "dynamic quantisation" in check(model, prompt(2, 9), "plain", output_logits=True).reason
+    assert "scales all rows" in check(model, prompt(2, 9), "plain", output_logits=True).reason
     assert any("without drafts" in str(each.message) for each in recwarn)
 
 
@@ -134,3 +134,11 @@ def test_the_probe_leaves_dynamic_rope_its_longest_text():
         model.generate(**prompt(1, 40), max_new_tokens=40)
     options = {**prompt(1, 45), "max_new_tokens": 20}
     assert torch.equal(generate(models[0], **options), models[1].generate(**options))
+
+
+def test_a_model_that_drops_its_cache_to_recompute_activations():
+    model = families.build("gpt2", attn_pdrop=0.0, resid_pdrop=0.0, embd_pdrop=0.0).train()
+    model.gradient_checkpointing_enable()
+    options = {**prompt(1, 9), "max_new_tokens": 10}
+    with pytest.warns(RuntimeWarning, match="without drafts"):
+        assert torch.equal(generate(model, **options), model.generate(**options))

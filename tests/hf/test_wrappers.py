@@ -11,7 +11,7 @@ from tests.heads.test_decoding import TINY, load_target
 from tests.hf import families, tiny
 from tests.hf.families import Decoys, check, prompt
 from tests.hf.planting import plant
-from treespec.hf import Stats, _wrappers, generate, tree_decoding
+from treespec.hf import Stats, _hooks, generate, tree_decoding
 
 LORA = partial(peft.LoraConfig, init_lora_weights=False, lora_alpha=32, task_type="CAUSAL_LM")
 VIRTUAL = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 5}
@@ -48,7 +48,7 @@ def test_an_adapter_by_both_ways_in(adapter, batch):
 
 
 def test_an_activated_adapter_must_act_on_every_row(monkeypatch):
-    plant(monkeypatch, _wrappers.activation_settings, "is not None", "is False")
+    plant(monkeypatch, _hooks.activation_settings, "is not None", "is False")
     with pytest.raises(AssertionError):
         check(adapted("activated lora"), invoking(1), output_logits=True)
 

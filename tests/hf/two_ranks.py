@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import time
+from functools import wraps
 from pathlib import Path
 
 import torch
@@ -45,9 +46,15 @@ def decode(model, trees):
     return [text.tolist() for text in texts]
 
 
-def be_slow_at_widths(model, inputs, options, outputs):
+def slow_at_widths(forward):
     """Left to its own clock, this rank would soon stop speculating."""
-    time.sleep(0.002 * options["input_ids"].shape[1] if "input_ids" in options else 0)
+
+    @wraps(forward)
+    def slowly(model, input_ids, **options):
+        time.sleep(0.002 * input_ids.shape[1])
+        return forward(model, input_ids, **options)
+
+    return slowly
 
 
 if __name__ == "__main__":
@@ -57,7 +64,7 @@ if __name__ == "__main__":
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=sharding)
     assert model.model.layers[0].self_attn.q_proj.weight.to_local().shape[0] == 16
     if rank:
-        model.register_forward_hook(be_slow_at_widths, with_kwargs=True)
+        model.__class__.forward = slow_at_widths(model.__class__.forward)
     trees = []
     texts = decode(model, trees)
     timed = generate(model, PROMPT, max_new_tokens=50, max_time=0.0 if rank else 1e9).tolist()

@@ -10,6 +10,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from tests.ops.cases import CASES, Case
+from treespec.cpu import _kernels
 from treespec.ops import _backends, _triton, tree_attention
 
 SMALLEST_SHARED_MEMORY = 99 * 1024  # for a block, from sm_80 on
@@ -74,6 +75,7 @@ class Compiler:
 
 
 def compile_for(architecture):
+    _kernels.use(0)
     target = GPUTarget("cuda", int(architecture.removeprefix("sm_")), 32)
     kernels = {name: Compiler(getattr(_triton, name), target) for name in _triton_kernels()}
     cases = [

@@ -25,7 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     # Scripts may use these abbreviations, which --drafter would make ambiguous.
     drafts("--dr", "--dra", "--draf", "--draft", dest="draft_model", help=SUPPRESS)
     add("--device", default="cpu", help="a torch device (default: %(default)s)")
-    add("--dtype", default="float32", choices=_models.DTYPES)
+    add("--dtype", choices=_models.DTYPES, help="(default: the checkpoint's)")
     add("--raw", action="store_true", help=_models.RAW_HELP)
     add("--max-new-tokens", type=int, default=128, metavar="N", help="(default: %(default)s)")
     add("--temperature", type=float, help="0 is greedy, the default unless a filter is given")

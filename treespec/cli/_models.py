@@ -13,7 +13,7 @@ RAW_HELP = "continue the text, without the chat template"
 def add_device_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--device", help="a torch device (default: cuda if there is one, else cpu)")
-    add("--dtype", choices=DTYPES, help="(default: float32 on a CPU, else the checkpoint's)")
+    add("--dtype", choices=DTYPES, help="(default: the checkpoint's)")
 
 
 def device_and_dtype(options: Namespace) -> tuple[Any, str]:
@@ -25,7 +25,7 @@ def device_and_dtype(options: Namespace) -> tuple[Any, str]:
         device = torch.empty(0, device=name).device
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"cannot use --device {name}: {error}") from None
-    return device, options.dtype or ("float32" if device.type == "cpu" else "auto")
+    return device, options.dtype or "auto"
 
 
 def load(options: Namespace) -> tuple[Any, Any, dict[str, Any]]:
@@ -40,7 +40,7 @@ def load(options: Namespace) -> tuple[Any, Any, dict[str, Any]]:
             model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
         except OSError as error:
             raise OSError(f"cannot load the model {name}: {error}") from error
-        return hf.prepack(model.to(device))
+        return model.to(device)
 
     transformers.logging.disable_progress_bar()
     model = load_model(options.model)

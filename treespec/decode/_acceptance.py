@@ -79,7 +79,7 @@ class HostAcceptance:
         logits, starts = output._flat_logits()
         chosen = torch.full((len(starts), tree.width), NO_TOKEN, device=HOST)
         trees, counts, depth = tree.to(chosen), [0] * len(starts), 0
-        walking, rows = self.texts.unfinished(), [0] * len(starts)
+        walking, rows = self.texts.unfinished() if state.remaining.any() else [], [0] * len(starts)
         while walking:
             for group in walking:
                 own = torch.stack([logits[starts[at] + rows[at]] for at in group.requests])

@@ -149,6 +149,13 @@ class LayerGroup:
         for buffer in buffers:
             buffer[targets] = buffer[sources]
 
+    def clear_after(self, lengths: list[int]) -> None:
+        for layer in self.layers:
+            for request, length in enumerate(lengths):
+                for buffer in layer.keys, layer.values:
+                    with torch.inference_mode(buffer.is_inference()):
+                        buffer[request, :, length - self.first :] = 0
+
     def written(self, past: Tensor, width: int) -> list[Tensor]:
         index = self._index(past, torch.arange(width, device=past.device))
         return [each[index] for layer in self.layers for each in (layer.keys, layer.values)]

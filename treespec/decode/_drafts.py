@@ -64,6 +64,10 @@ class ManagedDrafter:
         """
         raise NotImplementedError
 
+    def weights_read(self) -> int:
+        """By its passes in the last step that drafted. Where no clock may count, this does."""
+        raise NotImplementedError
+
 
 class BatchDrafts:
     def __init__(self, step: Step, graphs: Graphs) -> None:

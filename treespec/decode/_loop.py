@@ -46,6 +46,7 @@ class Loop:
         self.prefilled = int(state.past[0]) + 1
         self.lengths = [self.prefilled] * len(state.root)  # cached tokens, as of the last commit
         self.live, self.pause = texts.live(), NEVER
+        self.lone_steps, self.nans = 0, 0  # steps still to take without drafts; passes with a NaN
         self.acceptance = acceptance_for(texts, state)
         in_step = drafter if is_batch_drafter(drafter) else None
         self.step = Step(target, in_step, self.acceptance, state, max(WIDEST, 1 + sizing.nodes))
@@ -99,7 +100,8 @@ class Loop:
     def _take_step(self) -> None:
         watch, live = self.watch, self.live
         room, limit = self.target.room(self.lengths, live), self._reach_limit()
-        drafted_before, nodes = self.stats.draft_seconds, self.sizing.budget() * (room > 1)
+        nodes = self.sizing.budget() if room > 1 and not self.lone_steps else 0
+        drafted_before, self.lone_steps = self.stats.draft_seconds, max(0, self.lone_steps - 1)
         self.drafts.prepare(nodes, self.sizing.drafting_cost)
         unseen = nodes > 0 and limit is None and self._drafts_stay_on_device()
         candidates = self.drafts.propose(nodes) if nodes and not unseen else None
@@ -117,6 +119,9 @@ class Loop:
 
         accepted = self._emit(result.accepted)
         emitted = [text[at:] for text, at in zip(self.texts.by_request, before, strict=True)]
+        if not any(emitted):  # A draft gave NaN. If that goes on, drafting is tried ever less.
+            self.target.discard(self.lengths)
+            self.lone_steps, self.nans = 2**self.nans, self.nans + 1
         self.offers.record(emitted)
         watch.lap("bookkeeping")
         self.drafts.learn(result, accepted, emitted)

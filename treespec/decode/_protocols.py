@@ -57,6 +57,10 @@ class Output:
         """
         return tuple(map(self._by_request, self._hidden_states))
 
+    def _has_nan(self) -> Tensor:
+        """A NaN in a row's hidden state reaches all of its logits, so a few of them tell."""
+        return self._logits[..., :: max(1, self._logits.shape[-1] // 4)].isnan().any()
+
     def _by_request(self, values: Tensor) -> Tensor:
         return values if self._rows is None else self._rows.unpack(values)
 
@@ -118,6 +122,9 @@ class Target(Protocol):
         """Runs that many of the trees' rows. It may be repeated until `commit`."""
 
     def commit(self, accepted: Accepted, output: Output, state: State) -> None: ...
+
+    def discard(self, lengths: list[int]) -> None:
+        """Wipes out a pass of which nothing was committed, as a hidden NaN would still spread."""
 
     def rewind(self, lengths: list[int]) -> list[int]:
         """Goes back to `lengths`, or further if it must. Returns where it is."""

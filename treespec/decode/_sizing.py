@@ -1,5 +1,6 @@
 """How many rows a step has, how the requests share them, and whether to draft at all."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treespec.planning._costs import speedups
-from treespec.planning._timing import KNOTS, CostCurve
+from treespec.planning._timing import KNOTS, CostCurve, FixedCurve
 
 WIDEST = 64
 FEWEST_CAPTURED = 16  # Fewer drafted rows save a GPU nothing, and each shape costs a capture.
@@ -84,18 +85,16 @@ class FixedSize:
 
 
 class AdaptiveSize(FixedSize):
-    """Takes the rows with the most expected tokens per second."""
+    """Takes the rows with the most expected tokens for their cost."""
 
-    def __init__(self, curve: CostCurve) -> None:
+    def __init__(self, curve: CostCurve | FixedCurve) -> None:
         super().__init__(WIDEST - 1)
         self.curve = curve
-        self.curve.expect_change(0.3)
         self.draft_seconds = self.plain_seconds = 0.0
         # The trees that win the choice tend to be the overrated ones, so their record counts too.
         self.expected = self.promised = self.gained = 0.0  # in tokens beyond a step's first
         self.credit = 1.0  # the plain steps that drafting has saved of late
-        # The first pass of all times plain decoding, which every other size is held against.
-        self.resting, self.next_rest = int(not self.curve.passes), 2
+        self.resting, self.next_rest = 0, 2
 
     def budget(self) -> int:
         return 0 if self.resting else self.nodes
@@ -117,7 +116,6 @@ class AdaptiveSize(FixedSize):
             self.gained = FADING * self.gained + gain - 1
         if verify is None:
             return
-        self.curve.record(size.rows, verify)
         if self.resting:
             self.resting -= 1
             return
@@ -130,6 +128,35 @@ class AdaptiveSize(FixedSize):
                 self.next_rest = min(2 * self.next_rest, LONGEST_REST)
             elif self.credit > 2:
                 self.next_rest = 2
+
+
+class TimedSize(AdaptiveSize):
+    """Costs are the seconds that steps have taken."""
+
+    curve: CostCurve
+
+    def __init__(self, curve: CostCurve) -> None:
+        super().__init__(curve)
+        curve.expect_change(0.3)
+        self.resting = int(not curve.passes)  # Time one step without drafts, as the baseline.
+
+    def record(self, size: Size, gain: float, verify: float | None, draft: float) -> None:
+        if verify is not None:
+            self.curve.record(size.rows, verify)
+        super().record(size, gain, verify, draft)
+
+
+class UntimedSize(AdaptiveSize):
+    """Costs are fixed, for a model whose text could depend on the widths, and so on a clock."""
+
+    def __init__(self, curve: FixedCurve, drafting: Callable[[], float]) -> None:
+        """`drafting` gives the cost of the last draft, in plain passes of the target."""
+        super().__init__(curve)
+        self.drafting = drafting
+
+    def record(self, size: Size, gain: float, verify: float | None, draft: float) -> None:
+        cost = float(self.curve.times(np.array([size.rows]))[0])
+        super().record(size, gain, cost, self.drafting())
 
 
 class _Shares:

@@ -1,5 +1,6 @@
 """One step. It reads no value on the host and moves no buffer, so that a graph can hold it."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -69,9 +70,16 @@ class Step:
         return kept.tree, self.target.verify(kept.tree, self.state, shape.rows)
 
     def accept(self, tree: Tree, output: Output) -> Result:
-        """The accepted paths, cut at an end token or the limit."""
-        _, accepted = self._buffers_for(tree.width)
-        self.acceptance.accept(tree, output, self.state, accepted)
+        """The accepted paths, cut at an end token or the limit.
+
+        A mask does not hide a NaN from the other rows. So if a pass with drafts has one, all paths
+        are empty, and the step must be taken again without drafts.
+        """
+        (_, accepted), state = self._buffers_for(tree.width), self.state
+        if tree.width > 1:
+            is_sound = ~output._has_nan().to(state.root.device)
+            state = replace(state, remaining=state.remaining * is_sound)
+        self.acceptance.accept(tree, output, state, accepted)
         return Result(tree, output, accepted)
 
     def commit(self, result: Result) -> None:

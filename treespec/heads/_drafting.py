@@ -16,6 +16,8 @@ from treespec.heads._context import Context
 from treespec.heads._head import Head, Text
 from treespec.heads._memory import Memory
 from treespec.modeling._cache import BorrowedCache
+from treespec.modeling._cpu import CpuLayers
+from treespec.modeling._models import weights_in_pass
 
 DEPTH = 7  # of a scored tree, where the head sets no limit
 PROMPT_ROWS = 256  # in one pass
@@ -35,7 +37,8 @@ class HeadDrafting(ManagedDrafter):
         self.head, self.layers, self.lookup = head, head.reads, lookup
         self.captured, self.shape, self.target, self._earlier = captured, shape, target, memory
         self.depth = head.depth or DEPTH
-        self.device = next(head.parameters()).device
+        self.device, self.kernels = next(head.parameters()).device, CpuLayers(head)
+        self.weights = weights_in_pass(head)
         self.nodes, self.level_cost, self.levels = WIDEST - 1, 0.0, 1
 
     def prefill(self, tokens: Tensor, output: Output, state: State) -> None:
@@ -75,6 +78,9 @@ class HeadDrafting(ManagedDrafter):
         self.nodes, self.level_cost = nodes or self.nodes, cost / (1 + self.levels)
         return self.reserve(max(WIDEST, 1 + nodes))
 
+    def weights_read(self) -> int:
+        return self.weights * (1 + self.levels)  # The 1 counts the commit's forward pass.
+
     def reserve(self, rows: int) -> bool:
         """Makes room to commit that many rows, or to draft."""
         branches = BEAM * self.depth if self.shape is None else self.shape.width
@@ -84,7 +90,8 @@ class HeadDrafting(ManagedDrafter):
         cost = None if self.captured else self.level_cost
         beam = Beam(self.nodes, self.depth, state.remaining > 0, cost)
         plan: Plan = self.shaped or beam
-        logprobs = self.head.propose(self.last, state, self.context, plan, out)
+        with self.kernels():
+            logprobs = self.head.propose(self.last, state, self.context, plan, out)
         self.levels = beam.levels
         return logprobs
 
@@ -110,7 +117,8 @@ class HeadDrafting(ManagedDrafter):
         text = Text(
             [each.to(device) for each in chosen], following.to(device), positions.to(device), chain
         )
-        hidden = self.head.read(text, self.context)
+        with self.kernels():
+            hidden = self.head.read(text, self.context)
         self.context.past.add_(counts)
         counts = counts.to(device)[:, None, None]
         last = hidden.take_along_dim((counts - 1).clamp(min=0), 1)

@@ -3,7 +3,6 @@
 With one row a pass, this is plain decoding, call for call.
 """
 
-import copy
 from contextlib import nullcontext
 from typing import Any
 
@@ -14,12 +13,14 @@ from treespec.core._tree import Tree
 from treespec.decode._protocols import Output, State
 from treespec.decode._rows import Rows
 from treespec.decode._sizing import WIDEST
+from treespec.hf._hooks import activated_on_every_row, activation_settings
+from treespec.hf._obstacles import expert_capacity
 from treespec.hf._plain import PlainSteps
-from treespec.hf._wrappers import activated_on_every_row, activation_settings
 from treespec.modeling import _transformers
 from treespec.modeling._cache import cache_layers, is_plain, is_recurrent
 from treespec.modeling._indexer import TopKByRow, group_sizes
 from treespec.modeling._models import UNBOUNDED, position_limit, text_config
+from treespec.modeling._snapshot import Snapshot
 
 LONGEST_RECURRENT = 16  # transformers keeps a state for each row.
 SPARE_POSITIONS = 2  # Some models count their positions from 2.
@@ -37,12 +38,13 @@ class ChainTarget:
         self.vocabulary: int = getattr(text_config(steps.model), "vocab_size", None) or 2**31
         self.limit = position_limit(steps.model)
         self.longest = LONGEST_RECURRENT if any(map(is_recurrent, self.layers)) else UNBOUNDED
+        self.longest = min(self.longest, expert_capacity(steps.model))
         is_sparse = not all(map(is_plain, self.layers))
         self.group_sizes = group_sizes(text_config(steps.model)) if is_sparse else []
         self.activations = activation_settings(steps.model) if drafts else []
         self._fed: Tensor | None = None  # the last pass's tokens
         self._grown: list[Any] = []  # the layers that hold them
-        self._saved: list[dict[str, Any]] = []  # each layer before that pass
+        self._before: Snapshot | None = None  # of a caller's cache, before that pass
 
     def take(self) -> None:
         for layer in self.layers:
@@ -50,8 +52,8 @@ class ChainTarget:
 
     def give_back(self, lengths: list[int], *, is_level: bool) -> None:
         """After a failure, rejected rows or half a pass may be in the cache."""
-        for layer, saved in zip(self.layers, [] if is_level else self._saved, strict=False):
-            vars(layer).update(saved)
+        if self._before is not None and not is_level:
+            self._before.restore()
         for layer in self.layers:
             if hasattr(layer, "record_past"):
                 layer.record_past = False
@@ -69,7 +71,7 @@ class ChainTarget:
 
     def verify(self, tree: Tree, state: State, rows: int) -> Output:
         if _transformers.is_callers(self.steps.cache):
-            self._saved = [_checkpoint(layer) for layer in self.layers]
+            self._before = Snapshot(self.steps.cache)
         before, self._fed = list(map(_length, self.layers)), tree.tokens.clone()
         slots = self.length + tree.width
         indexer = TopKByRow(tree.width, slots, self.group_sizes)
@@ -90,6 +92,9 @@ class ChainTarget:
     def commit(self, accepted: Accepted, output: Output, state: State) -> None:
         """Only the host knows where a stop string has cut a path."""
 
+    def discard(self, lengths: list[int]) -> None:
+        self.rewind(lengths)
+
     def rewind(self, lengths: list[int]) -> list[int]:
         if self._fed is not None:
             kept = lengths[0] - self.length
@@ -108,9 +113,3 @@ class ChainTarget:
 
 def _length(layer: Any) -> int | None:
     return None if getattr(layer, "keys", None) is None else int(layer.get_seq_length())
-
-
-def _checkpoint(layer: Any) -> dict[str, Any]:
-    """A pass makes new keys and values, so those need no copy."""
-    shared = (getattr(layer, name, None) for name in ("keys", "values"))
-    return dict(copy.deepcopy(vars(layer), {id(each): each for each in shared}))

@@ -2,35 +2,45 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from treespec.decode import _cuda_graph
 from treespec.decode._devices import HOST, state_device
-from treespec.decode._drafts import is_batch_drafter
+from treespec.decode._drafts import ManagedDrafter, is_batch_drafter
 from treespec.decode._graphs import warn_without_graphs
 from treespec.decode._loop import Loop
 from treespec.decode._protocols import Output, State
-from treespec.decode._sizing import AdaptiveSize, FixedSize
+from treespec.decode._sizing import FixedSize, TimedSize, UntimedSize
 from treespec.decode._stats import Stopwatch
 from treespec.decode._texts import Texts
+from treespec.drafters._drafters import SuffixLookup
 from treespec.heads._memory import remember
 from treespec.hf._chain_target import ChainTarget
 from treespec.hf._draft_model import BatchModelDrafter, ModelDrafter
 from treespec.hf._heads import HeadDrafter
+from treespec.hf._hooks import has_request_hooks
 from treespec.hf._method import Method, method_for_model, method_for_step
 from treespec.hf._obstacles import rope_switches, tokens_with_drafts
 from treespec.hf._options import Options
 from treespec.hf._plain import PlainSteps
 from treespec.hf._records import record_of
+from treespec.hf._rounding import width_may_change_text
 from treespec.hf._row_inputs import read_row_inputs
 from treespec.hf._tree_target import TreeTarget
-from treespec.hf._wrappers import has_foreign_hooks
 from treespec.modeling import _transformers
-from treespec.modeling._models import UNBOUNDED, device_of, is_on_one_device
-from treespec.planning._timing import CostCurve
+from treespec.modeling._attention import TreeAttention
+from treespec.modeling._cpu import CpuLayers
+from treespec.modeling._models import UNBOUNDED, device_of, is_on_one_device, weights_in_pass
+from treespec.modeling._prompt import prompt_attention
+from treespec.modeling._snapshot import undone_on_error
+from treespec.planning._timing import CostCurve, FixedCurve
+
+# The rows at which arithmetic takes as long as reading half-precision weights.
+CPU_RIDGE, ACCELERATOR_RIDGE = 8, 128
 
 
 @dataclass(frozen=True)
@@ -59,8 +69,12 @@ class _Call:
         self.goes_back = _transformers.is_callers(steps.cache) or (
             steps.config.return_dict_in_generate and not steps.uncached
         )
+        self.best, self.kernels = method_for_model(steps, options.row_hooks), CpuLayers(self.model)
+        if self.best.name == "plain":  # A head would run the model's layers, and fire their hooks.
+            self.options = options = replace(options, drafter=SuffixLookup())
+        else:
+            steps.kernels = self.kernels
         self.head = options.drafter if isinstance(options.drafter, HeadDrafter) else None
-        self.best = method_for_model(steps)
         if is_batch_drafter(options.drafter):
             steps.layers = tuple(options.drafter.layers)
 
@@ -69,7 +83,10 @@ class _Call:
         watch, stats.method, stats.reason = Stopwatch(stats), "", ""
         if steps.uncached and self.best.name != "plain":
             steps.lend_cache()
-        outputs = [steps.prefill()]  # It may hold hidden states for the whole prompt.
+        is_ours = self.kernels and self.best.attention is TreeAttention
+        callers = steps.cache if _transformers.is_callers(steps.cache) else None
+        with undone_on_error(callers), prompt_attention() if is_ours else nullcontext():
+            outputs = [steps.prefill()]  # It may hold hidden states for the whole prompt.
         stretch = self._next_stretch()
         is_simple = stretch.method.name == "tree" and stretch.tokens == UNBOUNDED
         self.texts = texts = make_texts(not is_simple or self._straddles_a_switch())
@@ -135,7 +152,9 @@ class _Call:
             if steps.uncached and not _transformers.is_callers(steps.cache):
                 steps.drop_cache()
             message = f"treespec decodes {type(self.model).__name__} without drafts, as "
-            warnings.warn(message + stretch.method.reason, RuntimeWarning, stacklevel=2)
+            if stretch.method.reason not in self.record.warned:
+                self.record.warned.add(stretch.method.reason)
+                warnings.warn(message + stretch.method.reason, RuntimeWarning, stacklevel=2)
         if stats.method in ("", "plain"):
             stats.method = stretch.method.name
         stats.reason = stretch.method.reason or reason or stats.reason
@@ -189,8 +208,13 @@ class _Call:
     def _sizing(self, method: Method) -> FixedSize:
         if method.name == "plain" or self.options.nodes is not None:
             return FixedSize(self.options.nodes or 0)
-        kind = self.captured, method.name
-        return AdaptiveSize(self.record.curves.setdefault(kind, CostCurve()))
+        if not width_may_change_text(self.model, method, self.kernels):
+            kind = self.captured, method.name
+            return TimedSize(self.record.curves.setdefault(kind, CostCurve()))
+        curve = FixedCurve(CPU_RIDGE if device_of(self.model) == HOST else ACCELERATOR_RIDGE)
+        drafter, weights = self.drafter, weights_in_pass(self.model)
+        is_model = isinstance(drafter, ManagedDrafter)
+        return UntimedSize(curve, lambda: drafter.weights_read() / weights if is_model else 0)
 
     def _takes_graphs(self, stretch: Stretch) -> bool:
         model, options = self.model, self.options
@@ -203,7 +227,7 @@ class _Call:
             # A graph would skip a hook's Python, and a rank that fell back alone would hang others.
             on_cuda = model.device.type == "cuda" and not torch.version.hip
             is_alone = is_on_one_device(model) and not options.ranks.groups
-            wanted = on_cuda and is_alone and not has_foreign_hooks(model)
+            wanted = on_cuda and is_alone and not has_request_hooks(model)
         if not wanted or type(options.drafter) in self.record.without_graphs:
             return False
         if obstacle := _cuda_graph.CudaGraphs.obstacle(self.device):

@@ -27,7 +27,8 @@ from treespec.hf._wrappers import unwrapped
 from treespec.modeling import _transformers
 from treespec.modeling._attention import Attention
 from treespec.modeling._cache import new_cache
-from treespec.modeling._models import device_of, position_limit
+from treespec.modeling._cpu import CpuLayers
+from treespec.modeling._models import device_of, position_limit, weights_in_pass
 
 LONGEST_BACKLOG = 128  # tokens that the draft model has not read, as while it rests
 
@@ -67,6 +68,7 @@ class BatchModelDrafter(ManagedDrafter):
         self.model, self.topology, self.captured = drafter._model, drafter._topology, captured
         self.target: TreeTarget | None = None  # None once the text is too long for the model
         self.depth = 0  # of the next draft
+        self.weights = weights_in_pass(self.model)
 
     def prefill(self, tokens: Tensor, output: object, state: State) -> None:
         length = tokens.shape[1]
@@ -85,12 +87,13 @@ class BatchModelDrafter(ManagedDrafter):
         inputs = {"input_ids": tokens.clamp(0, vocabulary - 1), "attention_mask": real}
         if takes_positions(model):
             inputs["position_ids"] = (real.cumsum(1) - 1).clamp(min=0)
-        model(
-            **{name: each.to(device) for name, each in inputs.items()},
-            **{_transformers.cache_keyword(model): cache},
-            **_transformers.last_logits_only(model),
-            use_cache=True,
-        )
+        with CpuLayers(model)():
+            model(
+                **{name: each.to(device) for name, each in inputs.items()},
+                **{_transformers.cache_keyword(model): cache},
+                **_transformers.last_logits_only(model),
+                use_cache=True,
+            )
         past, position = torch.full_like(state.root, length), real.sum(1)
         self.own = replace(state, past=past, position=position, remaining=state.remaining.clone())
         self.remaining, rows = state.remaining, RowInputs(position - past, real)
@@ -127,6 +130,9 @@ class BatchModelDrafter(ManagedDrafter):
         reach = max(self.width, max(ends) - 1 + widest - max(lengths))
         moved |= target.reserve(lengths, list(range(len(lengths))), reach)
         return moved or self.depth != earlier
+
+    def weights_read(self) -> int:
+        return self.weights * self.depth
 
     def _catch_up(self, target: TreeTarget, lengths: list[int], counts: list[int]) -> bool:
         """Caches all pending tokens but the roots."""

@@ -131,6 +131,7 @@ def tree_decoding(
     shape: TreeShape | Topology | None = None,
     seed: int | Sequence[int] | None = None,
     cuda_graph: bool | None = None,
+    row_hooks: bool = False,
     stats: Stats | None = None,
     process_group: Any = None,
     inputs_tensor: torch.Tensor | None = None,
@@ -142,8 +143,9 @@ def tree_decoding(
     picks its own width. A name as the `drafter` goes to `load_drafter`.
     `nodes` fixes the budget of a step, and `shape` the whole tree. With
     `seed`, one number or one a request, sampling runs on the device. `cuda_graph` is on by default
-    on CUDA. `stats` is added to. `process_group` names the ranks that run one model together, where
-    transformers did not shard it itself. `inputs_tensor` is for transformers to give.
+    on CUDA. A model with hooks gets drafts only with `row_hooks`, which says that they treat all
+    rows alike. `stats` is added to. `process_group` names the ranks that run one model together,
+    where transformers did not shard it itself. `inputs_tensor` is for transformers to give.
     """
     dropped = _transformers.dropped_arguments()
     with ExitStack() as cleanup:
@@ -170,6 +172,7 @@ def tree_decoding(
             shape=shape,
             seed=seed,
             cuda_graph=cuda_graph,
+            row_hooks=row_hooks,
             stats=stats,
             process_group=process_group,
         )

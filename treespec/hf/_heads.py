@@ -19,10 +19,10 @@ from treespec.heads._head import Head
 from treespec.heads._loading import head_of, load_head, naming
 from treespec.heads._memory import recall
 from treespec.heads._mtp import Mtp
+from treespec.hf._hooks import muted
 from treespec.hf._method import attention_for_drafting
 from treespec.hf._obstacles import Obstacle
 from treespec.hf._plain import PlainSteps
-from treespec.hf._prepack import is_prepacked, prepack
 from treespec.hf._records import record_of
 from treespec.hf._wrappers import unwrapped
 from treespec.modeling._attention import OwnAttention
@@ -47,7 +47,7 @@ def load_drafter(
     if not (has_start or isinstance(lookup, bool)):
         raise TypeError(f"lookup must be True, False or a drafter, got {lookup!r:.60}")
     name = os.fspath(name_or_folder)
-    with naming(name), torch.inference_mode(False), torch.no_grad():
+    with naming(name), torch.inference_mode(False), torch.no_grad(), muted(model):
         if name_or_folder == "mtp":
             head: Head = Mtp(model)  # Its layer is of the target's kind.
             try:
@@ -56,13 +56,13 @@ def load_drafter(
                 head.attention = OwnAttention
         else:
             head = load_head(os.path.expanduser(name), model)
-    return HeadDrafter(prepack(head) if is_prepacked(model) else head, model, lookup)
+    return HeadDrafter(head, model, lookup)
 
 
 def named_drafter(name: str | os.PathLike[str], model: Any) -> "HeadDrafter":
     """A model keeps the last head that was named for it."""
     record = record_of(model)
-    key = name, os.path.abspath(name), _fingerprint(model), is_prepacked(model)
+    key = name, os.path.abspath(name), _fingerprint(model)
     if (named := record.named_head) is None or named[0] != key:
         record.named_head = None  # Two heads may not fit.
         named = record.named_head = key, load_drafter(name, model)

@@ -8,11 +8,11 @@ from transformers import DynamicCache
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from treespec.hf._hooks import has_request_hooks
 from treespec.hf._obstacles import Obstacle, check_chains, check_drafts, check_trees
 from treespec.hf._plain import PlainSteps
 from treespec.hf._probe import KNOWN, probe
 from treespec.hf._row_inputs import read_row_inputs, takes_positions
-from treespec.hf._wrappers import has_foreign_hooks
 from treespec.modeling import _transformers
 from treespec.modeling._attention import Attention, OwnAttention, TreeAttention
 from treespec.modeling._cache import layer_windows, new_cache
@@ -30,10 +30,10 @@ class Method:
     attention: type[Attention] | None = None  # for trees
 
 
-def method_for_model(call: PlainSteps) -> Method:
+def method_for_model(call: PlainSteps, row_hooks: bool) -> Method:
     """Comes before the prefill, as a probe would spoil the state that some models keep."""
     try:
-        check_drafts(call)
+        check_drafts(call, row_hooks)
     except Obstacle as obstacle:
         return Method("plain", str(obstacle))
     try:
@@ -100,4 +100,4 @@ def _can_be_intercepted(model: Any) -> bool:
         else config.model_type in PLAIN_EAGER and name not in ALL_ATTENTION_FUNCTIONS
     )
     unusual = model.training or torch.is_autocast_enabled(device.type)
-    return stock and not unusual and is_fast_on(device) and not has_foreign_hooks(model)
+    return stock and not unusual and is_fast_on(device) and not has_request_hooks(model)

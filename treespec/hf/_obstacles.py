@@ -5,8 +5,11 @@ from typing import Any
 
 from transformers import DynamicCache, StaticCache, StaticLayer
 
+from treespec.hf._hooks import activation_settings, muted, users_hooks
 from treespec.hf._plain import PlainSteps
-from treespec.hf._wrappers import activation_settings, has_own_inputs
+from treespec.hf._quantised import has_observers, mixes_rows, quantised_layers
+from treespec.hf._records import record_of
+from treespec.hf._wrappers import has_own_inputs
 from treespec.modeling import _transformers
 from treespec.modeling._cache import cache_layers, is_plain, is_recurrent, layer_windows
 from treespec.modeling._models import UNBOUNDED, masks_windows, position_limit, text_config
@@ -19,15 +22,47 @@ class Obstacle(Exception):
     """Its message says why a way of verifying would not be exact."""
 
 
-def check_drafts(call: PlainSteps) -> None:
+def check_drafts(call: PlainSteps, row_hooks: bool) -> None:
     """Before the prefill: that a row's logits can depend on its own path alone."""
     model = call.model
-    if any(".quantized.dynamic" in type(each).__module__ for each in model.modules()):
-        raise Obstacle("dynamic quantisation scales all rows of a pass together")
+    if not row_hooks and (hooks := users_hooks(model)):
+        raise Obstacle(
+            f"a hook on {hooks[0] or 'the model'} would see drafted rows. If your hooks treat "
+            "all rows of a pass alike, pass row_hooks=True"
+        )
+    if expert_capacity(model) == 1:
+        raise Obstacle("its experts drop rows past a capacity, which drafts would use up")
+    if has_observers(model):
+        raise Obstacle("its fake quantisation would take its scales from drafted rows too")
+    if name := _layer_that_mixes_rows(model):
+        raise Obstacle(f"the quantisation of {name} scales all rows of a pass together")
     if not _transformers.has_default_cache(model):
         raise Obstacle("its cache is of a kind of its own")
     if call.uncached and _cache_changes_text(call):
         raise Obstacle("use_cache=False may change its text")
+
+
+def expert_capacity(model: Any) -> int:
+    """The most rows of a request that one pass can route with none of them dropped."""
+    config = model.config
+    if hasattr(config, "moe_eval_capacity_token_fraction"):  # a share of the whole batch's rows
+        return (
+            UNBOUNDED if config.moe_eval_capacity_token_fraction >= 1 and not model.training else 1
+        )
+    return max(1, getattr(config, "expert_capacity", None) or UNBOUNDED)
+
+
+def _layer_that_mixes_rows(model: Any) -> str:
+    layers, faults = quantised_layers(model), record_of(model).faults
+    setup = tuple(
+        (id(each), id(getattr(each, "_parameters", {}).get("weight"))) for each in layers.values()
+    )
+    if setup not in faults:
+        with muted(model):
+            faults[setup] = next(
+                (name for name, each in layers.items() if mixes_rows(model, each)), ""
+            )
+    return faults[setup]
 
 
 def _cache_changes_text(call: PlainSteps) -> bool:
@@ -54,6 +89,8 @@ def check_trees(model: Any, cache: Any, has_positions: bool) -> None:
         raise Obstacle("its recurrent layers record their past")
     if not has_positions and not (layers and all(cache.is_linear)):
         raise Obstacle("its forward names no position_ids, so siblings cannot share a position")
+    if expert_capacity(model) < UNBOUNDED:
+        raise Obstacle("its experts drop rows past a capacity")
     if getattr(config, "alibi", False):
         raise Obstacle("ALiBi counts rows, not positions")
     if "local" in getattr(config, "attention_layers", ()):

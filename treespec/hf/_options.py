@@ -17,7 +17,16 @@ from treespec.hf._draft_model import ModelDrafter
 from treespec.hf._heads import HeadDrafter, assistant_drafter, named_drafter
 from treespec.hf._ranks import Ranks
 
-OWN_OPTIONS = "drafter", "nodes", "shape", "seed", "cuda_graph", "stats", "process_group"
+OWN_OPTIONS = (
+    "drafter",
+    "nodes",
+    "shape",
+    "seed",
+    "cuda_graph",
+    "row_hooks",
+    "stats",
+    "process_group",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +36,7 @@ class Options:
     nodes: int | None
     seeds: list[int]  # as int64
     cuda_graph: bool | None
+    row_hooks: bool
     stats: Stats
     ranks: Ranks
 
@@ -41,6 +51,7 @@ def read_options(
     shape: Any = None,
     seed: Any = None,
     cuda_graph: Any = None,
+    row_hooks: Any = False,
     stats: Any = None,
     process_group: Any = None,
 ) -> Options:
@@ -49,6 +60,8 @@ def read_options(
         raise TypeError(f"stats must be a treespec.hf.Stats, got {type(stats).__name__}")
     if cuda_graph is not None and not isinstance(cuda_graph, bool):
         raise TypeError(f"cuda_graph must be True, False or None, got {cuda_graph!r}")
+    if not isinstance(row_hooks, bool):
+        raise TypeError(f"row_hooks must be True or False, got {row_hooks!r}")
     drafter = _choose_drafter(model, drafter, assistant_model, shape)
     if nodes is None and shape is not None:
         nodes = as_topology(shape).width - 1
@@ -58,6 +71,7 @@ def read_options(
         nodes=None if nodes is None else checked_integer(nodes, "nodes", 0, MAX_PATHS),
         seeds=_read_seeds(seed, batch),
         cuda_graph=cuda_graph,
+        row_hooks=row_hooks,
         stats=stats or Stats(),
         ranks=Ranks(model, process_group),
     )

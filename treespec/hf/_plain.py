@@ -1,6 +1,7 @@
 """A call's text, cache and other inputs, which move on just as in transformers' own loop."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -28,6 +29,8 @@ class PlainSteps:
         self.layers, self.keyword = layers, _transformers.cache_keyword(model)
         self.prefix = "decoder_" * model.config.is_encoder_decoder  # of the text's own inputs
         self.uncached = not inputs.get("use_cache", True)  # as the caller asked
+        # Gives a context for each pass. With this one, they are the model's own.
+        self.kernels: Callable[[], AbstractContextManager[None]] = nullcontext
         self._outputs: Any = None  # of the last pass
 
     @property
@@ -79,7 +82,8 @@ class PlainSteps:
             passes.append(self._hidden_states(outputs))
 
         watch = note if self.layers and self.config.prefill_chunk_size else None
-        outputs = _transformers.prefill(self.model, self.text, self.config, inputs, watch)
+        with self.kernels():
+            outputs = _transformers.prefill(self.model, self.text, self.config, inputs, watch)
         chunks = zip(*passes or [self._hidden_states(outputs)], strict=True)
         states = tuple(torch.cat(each, 1) if each[1:] else each[0] for each in chunks)
         self._keep(outputs)
@@ -95,7 +99,8 @@ class PlainSteps:
         if count > 1 and "logits_to_keep" in inputs:
             inputs["logits_to_keep"] = count
         inputs |= _transformers.hidden_state_options(self.layers)
-        outputs = self.model(**inputs, return_dict=True)
+        with self.kernels():
+            outputs = self.model(**inputs, return_dict=True)
         states = tuple(each[:, -count:] for each in self._hidden_states(outputs))
         self._keep(outputs)
         return outputs.logits[:, -count:], states

@@ -1,6 +1,7 @@
 """Checking once, by its logits, that a model takes trees or chains: some ignore a mask silently.
 
-The probe is two small steps through the real target, beside the same tokens in plain steps.
+The probe is two small steps through the real target, beside the same tokens in plain steps. It
+runs in float32 and without the user's hooks.
 """
 
 import copy
@@ -19,12 +20,15 @@ from treespec.decode._chains import chain_parents
 from treespec.decode._devices import HOST
 from treespec.decode._protocols import State, Target
 from treespec.hf._chain_target import ChainTarget
+from treespec.hf._float32 import in_float32
+from treespec.hf._hooks import has_request_hooks, muted
 from treespec.hf._obstacles import Obstacle, check_chains, check_trees, unseen_windows
 from treespec.hf._plain import PlainSteps
+from treespec.hf._quantised import quantised_layers
 from treespec.hf._records import record_of
 from treespec.hf._row_inputs import read_row_inputs, takes_positions
 from treespec.hf._tree_target import TreeTarget
-from treespec.hf._wrappers import has_foreign_hooks, has_own_inputs
+from treespec.hf._wrappers import has_own_inputs
 from treespec.modeling import _transformers
 from treespec.modeling._attention import Attention
 from treespec.modeling._cache import cache_layers
@@ -52,8 +56,10 @@ def probe(call: PlainSteps, attention: type[Attention] | None) -> None:
         _transformers.attention_name(text_config(model)),
         _transformers.has_hub_kernels(model),
         stock,
+        frozenset(map(type, model.modules())),
         model.training,
-        has_foreign_hooks(model) and len(call.text),
+        _checkpoints(model),
+        has_request_hooks(model) and len(call.text),
         has_own_inputs(model),
         call.uncached,
         call.mask is None,
@@ -71,7 +77,25 @@ def _is_known(model: Any) -> bool:
     is_causal = getattr(config, "is_causal", True) and not getattr(
         config, "use_bidirectional_attention", False
     )
-    return is_own and is_causal and config.model_type in KNOWN and not has_own_inputs(model)
+    return (
+        is_own
+        and is_causal
+        and config.model_type in KNOWN
+        and not has_own_inputs(model)
+        and not _has_foreign_modules(model)
+        and not _checkpoints(model)
+    )
+
+
+def _checkpoints(model: Any) -> bool:
+    """Some models then drop their cache."""
+    return bool(model.training) and _transformers.recomputes_activations(model)
+
+
+def _has_foreign_modules(model: Any) -> bool:
+    """Someone may have wrapped a layer in a module that picks rows by their index."""
+    kinds = set(map(type, model.modules())) - set(map(type, quantised_layers(model).values()))
+    return not all(kind.__module__.startswith(("torch.", "transformers.")) for kind in kinds)
 
 
 def _has_stock_layers(model: Any) -> bool:
@@ -87,9 +111,9 @@ def _is_bare(cache: Any) -> bool:
 
 
 def _fault(call: PlainSteps, attention: type[Attention] | None) -> str:
-    what = "tree" if attention else "chain"
+    what, model = "tree" if attention else "chain", call.model
     try:
-        with _rotary_state_kept(call.model), torch.no_grad():
+        with _rotary_state_kept(model), torch.no_grad(), muted(model), in_float32(model):
             error, allowed = _compare(call, attention)
     except torch.OutOfMemoryError:
         raise
@@ -122,7 +146,7 @@ def _compare(call: PlainSteps, attention: type[Attention] | None) -> tuple[float
     windows = [each for each in unseen_windows(model, _new_cache(call)) if each <= LONGEST_WINDOW]
     length = max(1, min(max([PROMPT, *windows]), position_limit(model) - len(PARENTS) - 2))
     # An encoder's outputs, and a hook's settings, are for the call's own number of requests.
-    batch = len(call.text) if call.prefix or has_foreign_hooks(model) else 2
+    batch = len(call.text) if call.prefix or has_request_hooks(model) else 2
     size = batch, length + len(PARENTS)
     text = np.random.default_rng(0).integers(text_config(model).vocab_size, size=size)
     prompt, rows = torch.tensor(text, device=device_of(model)).split([length, len(PARENTS)], 1)
@@ -135,29 +159,13 @@ def _compare(call: PlainSteps, attention: type[Attention] | None) -> tuple[float
         plain.extend(rows[:, [row]])
     path = torch.cat(steps, 1)
     expected = torch.cat([path, path[range(batch), depths][:, None]], 1)
-    error, eps = _distance(found, expected), _precision(model)
+    error = _distance(found, expected)
     if error < NEGLIGIBLE:
         return error, NEGLIGIBLE
     whole = _rehearsal(call, torch.cat([prompt, rows[:, PATH[:-1]]], 1), cached=True)
     rounding = _distance(whole.prefill().logits, path[:, -2:-1])
     # Past this bound the model is not causal, or makes so much of rounding that no text would hold.
-    return error, 4 * min(max(rounding, eps), max(NEGLIGIBLE, 16 * eps))
-
-
-def _precision(model: Any) -> float:
-    """Matrix products may round more coarsely than the model's dtype says."""
-    kind, dtypes = device_of(model).type, [model.dtype]
-    if torch.is_autocast_enabled(kind):
-        dtypes.append(torch.get_autocast_dtype(kind))
-    if getattr(model, "is_quantized", False) or (kind == "cuda" and _uses_tf32()):
-        dtypes.append(torch.bfloat16)
-    return float(max(torch.finfo(each).eps for each in dtypes))
-
-
-def _uses_tf32() -> bool:
-    matmul = torch.backends.cuda.matmul  # torch 2.9 replaced the switch, and refuses a mix of both.
-    precision = getattr(matmul, "fp32_precision", None)
-    return bool(matmul.allow_tf32 if precision is None else precision == "tf32")
+    return error, 4 * min(rounding, NEGLIGIBLE)
 
 
 def _distance(found: Tensor, expected: Tensor) -> float:
@@ -210,7 +218,8 @@ def _two_steps(
     target: TreeTarget | ChainTarget
     if attention:
         check_trees(model, steps.cache, takes_positions(model))
-        target = _Misled(model, steps.cache, length, read_row_inputs(steps), state, attention)
+        inputs, dtype = read_row_inputs(steps), torch.promote_types(model.dtype, torch.float32)
+        target = _Misled(model, steps.cache, length, inputs, state, attention, dtype=dtype)
         tokens, parents, path, counts = rows, PARENTS, PATH, [3] + [2] * (batch - 1)
     else:
         check_chains(model, steps.cache)

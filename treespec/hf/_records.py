@@ -13,6 +13,8 @@ class Record:
     curves: dict[tuple[bool, str], CostCurve] = field(default_factory=dict)
     # By what was probed: what went wrong, or "".
     faults: dict[Any, str] = field(default_factory=dict)
+    # The reasons for decoding without drafts that have had their warning.
+    warned: set[str] = field(default_factory=set)
     # The kinds of drafter with which graphs have failed.
     without_graphs: set[type] = field(default_factory=set)
     # The last drafter that a call gave by name, after what it was loaded for.

@@ -12,11 +12,12 @@ from treespec.core._tree import Tree
 from treespec.decode._protocols import Output, State
 from treespec.decode._rows import Rows
 from treespec.decode._sizing import WIDEST
+from treespec.hf._hooks import activated_on_every_row, activation_settings
 from treespec.hf._row_inputs import RowInputs, takes_positions
-from treespec.hf._wrappers import activated_on_every_row, activation_settings
 from treespec.modeling import _transformers
 from treespec.modeling._attention import Attention
 from treespec.modeling._cache import borrow
+from treespec.modeling._cpu import CpuLayers
 from treespec.modeling._models import device_of, packages, position_limit, text_config
 from treespec.modeling.recurrent._swapping import recurrent_pass, swappable
 
@@ -40,11 +41,13 @@ class TreeTarget:
         *,
         captured: bool = False,
         layers: Sequence[int] = (),
+        dtype: torch.dtype | None = None,
     ) -> None:
-        """`source` holds `length` tokens of each request."""
+        """`source` holds `length` tokens of each request. `dtype` is what the model computes in."""
         self.model, self.layers, self.device = model, layers, device_of(model)
         self.cache = cache = borrow(model, source, length, inputs.mask)
-        self.attention, self.packs = attention(cache, model.dtype, captured), attention.packs
+        self.attention = attention(cache, dtype or model.dtype, captured)
+        self.packs, self.kernels = attention.packs, CpuLayers(model)
         self.attention.sources = _shared_keys(model, list(cache.places))
         self.vocabulary: int = model.get_input_embeddings().weight.shape[0]
         self.limit, self.captured = position_limit(model), captured
@@ -107,7 +110,7 @@ class TreeTarget:
         )
         attention = self.attention.during(tree, layout, state.past)
         adapters = activated_on_every_row(self.activations)
-        with attention as mask, self.mode(), recurrence as commit_states, adapters:
+        with attention as mask, self.mode(), recurrence as commit_states, adapters, self.kernels():
             outputs = self.model(
                 **inputs, **self.options, attention_mask=mask, use_cache=True, return_dict=True
             )
@@ -138,6 +141,10 @@ class TreeTarget:
             last = accepted.rows.gather(1, (counts[:, None] - 1).clamp_(min=0))[:, 0]
             output._commit_states(last.where(counts > 0, -1))
             self.recurrent_lengths.add_(counts)
+
+    def discard(self, lengths: list[int]) -> None:
+        for group in self.cache.groups:
+            group.clear_after(lengths)
 
     def rewind(self, lengths: list[int]) -> list[int]:
         if not self.cache.recurrent:

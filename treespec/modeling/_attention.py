@@ -5,7 +5,7 @@ Neither changes the model or its config, so other threads can use it meanwhile.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from threading import local
 from typing import Any, ClassVar
 
@@ -15,6 +15,7 @@ from transformers import Cache, DynamicLayer
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from treespec.core._tree import Tree
+from treespec.cpu import _kernels
 from treespec.decode._cache import Buffers, LayerGroup
 from treespec.decode._rows import Rows
 from treespec.modeling._cache import BorrowedCache
@@ -38,7 +39,6 @@ class Attention(Cache):
         }
         self.sources: dict[int, int] = {}  # by layer that shares KV: whose keys it reads
         self.length: Any = 0  # what the model is told that the cache holds
-        self.places: list[Any] = []  # by group: where this pass's keys go
 
     def prepare(self, pasts: list[int], width: int, limit: int) -> bool:
         """Comes outside any graph. Returns whether the graphs are stale."""
@@ -76,8 +76,13 @@ class Attention(Cache):
 
     def place(self, width: int, rows: Rows, past: Tensor) -> None:
         """Says where `write` puts the rows, which are the last of trees of that width."""
-        first = past if width == rows.width else past + (width - rows.width)
-        self.places = [group.places(rows, first) for group in self.groups]
+        self._rows, self._first = rows, past if width == rows.width else past + (width - rows.width)
+        vars(self).pop("places", None)
+
+    @cached_property
+    def places(self) -> list[Any]:
+        """By group: where this pass's keys go."""
+        return [group.places(self._rows, self._first) for group in self.groups]
 
     def write(self, layer: int, keys: Tensor, values: Tensor) -> Buffers:
         group, index = self.members[layer]
@@ -113,6 +118,7 @@ class OwnAttention(Attention):
     @contextmanager
     def during(self, tree: Tree, rows: Rows, past: Tensor) -> Iterator[Any]:
         self.place(tree.width, rows, past)
+        _ = self.places  # Compiled code cannot trace its first reading.
         kinds = {
             _layer_type(group): (group, range(*span))
             for group, span in reversed(list(zip(self.groups, self.spans, strict=True)))
@@ -150,15 +156,25 @@ class TreeAttention(Attention):
     def layout(self, group: LayerGroup, tree: Tree, rows: Rows, past: Tensor) -> Layout:
         return group.layout(tree, rows, past)
 
+    def cached(self, layer: int) -> tuple[Tensor, Tensor, Layout]:
+        """The keys and values that a layer reads, and where this pass's rows are in them."""
+        group, index = self.members[self.sources.get(layer, layer)]
+        keys, values, _ = self.groups[group].layers[index]
+        return keys, values, self.layouts[group]
+
     def _attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
     ) -> Tensor:
-        group, index = self.members[self.sources.get(layer, layer)]
-        if layer not in self.sources:
+        keys, values, layout = self.cached(layer)
+        new = () if layer in self.sources else (key, value)
+        if _kernels.may_run():
+            out = _kernels.attend(query, keys, values, layout, scoring, *new)
+            if out is not None:
+                return out
+        if new:
             self.write(layer, key, value)
-        keys, values, _ = self.groups[group].layers[index]
         rows = _by_row(query).to(keys.dtype)  # Autocast may have changed it.
-        out = attend(rows, keys, values, self.layouts[group], scoring)
+        out = attend(rows, keys, values, layout, scoring)
         return out.view(len(query), -1, *out.shape[1:])
 
     def update(
@@ -183,23 +199,33 @@ class _Layer(DynamicLayer):
 
 class _Thread(local):
     attend: Attend | None = None
-    in_pass = False  # All that compiled code depends on.
+    # What takes the place of transformers' attention functions. All that compiled code depends on.
+    stand_in: Callable[..., Any] | None = None
 
 
 _thread = _Thread()
 
 
 @contextmanager
+def standing_in(function: Callable[..., Any], attend: Attend | None = None) -> Iterator[None]:
+    """In this thread, layers attend through `function`. It gets their own attention function,
+    whether that is the eager one, and then its arguments.
+    """
+    _intercept_attention()
+    outer = _thread.attend, _thread.stand_in
+    try:
+        _thread.attend, _thread.stand_in = attend, function
+        yield
+    finally:
+        _thread.attend, _thread.stand_in = outer
+
+
+@contextmanager
 def intercepted(attend: Attend, dtype: torch.dtype, device: torch.device) -> Iterator[Tensor]:
     """Gives a mask. In this thread, the layers that get it call `attend` for their attention."""
-    _intercept_attention()
-    outer = _thread.attend
-    _thread.attend, _thread.in_pass = attend, True
-    try:
+    with standing_in(_attention_function, attend):
         # It covers no keys, and so breaks any layer that attends by itself.
         yield torch.empty(1, 1, 1, 0, dtype=dtype, device=device)
-    finally:
-        _thread.attend, _thread.in_pass = outer, outer is not None
 
 
 @cache
@@ -209,8 +235,9 @@ def _intercept_attention() -> None:
 
     def get_interface(attn_implementation: str, default: Callable[..., Any]) -> Callable[..., Any]:
         function = find(attn_implementation, default)
-        is_eager = attn_implementation == "eager"
-        return partial(_attention_function, function, is_eager) if _thread.in_pass else function
+        if _thread.stand_in is None:
+            return function
+        return partial(_thread.stand_in, function, attn_implementation == "eager")
 
     ALL_ATTENTION_FUNCTIONS.get_interface = get_interface  # type: ignore[method-assign]
 
@@ -229,11 +256,16 @@ def _attention_function(
         return own(module, query, key, value, attention_mask, **options)
     if options.get("position_bias") is not None:
         raise ValueError("tree attention takes no position bias")
-    scale = options.get("scaling") or query.shape[-1] ** -0.5
-    # transformers' sdpa applies neither.
-    softcap, sinks = (options.get(name) if is_eager else None for name in ("softcap", "s_aux"))
     run = _opaque_attend if torch.compiler.is_compiling() else _attend
-    return run(module.layer_idx, query, key, value, scale, softcap, sinks), None
+    return run(module.layer_idx, query, key, value, *scoring_of(query, is_eager, options)), None
+
+
+def scoring_of(query: Tensor, is_eager: bool, options: dict[str, Any]) -> Scoring:
+    """From the keywords of an attention function. transformers' sdpa applies only the scale."""
+    scale = options.get("scaling") or query.shape[-1] ** -0.5
+    if not is_eager:
+        return Scoring(scale, None, None)
+    return Scoring(scale, options.get("softcap"), options.get("s_aux"))
 
 
 def _attend(

@@ -44,3 +44,26 @@ def packages(model: Any) -> list[Any]:
 def masks_windows(model: Any) -> bool:
     """Some models ignore a `sliding_window` in their config. Their caches do not."""
     return any(name in vars(each) for each in packages(model) for name in WINDOW_MASKS)
+
+
+def is_compiled(model: Any) -> bool:
+    """Whether torch.compile has the model's `forward`, or that of any of its modules."""
+    return any(
+        hasattr(vars(each).get("forward"), "_torchdynamo_orig_callable")
+        or vars(each).get("_compiled_call_impl") is not None
+        or "_orig_mod" in each._modules
+        for each in model.modules()
+    )
+
+
+def uses_tf32(device: torch.device) -> bool:
+    matmul = torch.backends.cuda.matmul  # torch 2.9 replaced the switch, and refuses a mix of both.
+    precision = getattr(matmul, "fp32_precision", None)
+    is_on = matmul.allow_tf32 if precision is None else precision == "tf32"
+    return device.type == "cuda" and bool(is_on)
+
+
+def weights_in_pass(model: Any) -> int:
+    """The weights that a pass reads. Of an embedding it reads next to none."""
+    layers = (each for each in model.modules() if not isinstance(each, torch.nn.Embedding))
+    return sum(weight.numel() for each in layers for weight in each.parameters(recurse=False))

@@ -146,3 +146,14 @@ def dropped_arguments() -> dict[str, Any]:
     given = frame.f_back.f_locals.get("kwargs", {}).get("assistant_tokenizer")
     names = "streamer", "assistant_model", "synced_gpus"
     return {name: frame.f_locals.get(name) for name in names} | {"assistant_tokenizer": given}
+
+
+def recomputes_activations(model: Any) -> bool:
+    """Whether gradient checkpointing is on. Newer versions call it activation checkpointing."""
+    is_newer = hasattr(type(model), "is_activation_checkpointing")
+    return bool(model.is_activation_checkpointing if is_newer else model.is_gradient_checkpointing)
+
+
+def captures_outputs(hook: Any) -> bool:
+    """Whether it is the hook by which transformers gathers hidden states or attentions."""
+    return getattr(hook, "__module__", None) == output_capturing.__name__

@@ -6,6 +6,7 @@ from torch import Tensor
 from treespec.core import _tree
 from treespec.ops._backends import attend
 from treespec.ops._layout import Layout, Scoring, additive
+from treespec.ops._operators import check_memory
 from treespec.ops._tree import Tree, mask_and_depths
 
 
@@ -36,6 +37,10 @@ def tree_attention(
     (batch, heads, width, dim), slots = query.shape, keys.shape[2]
     if not isinstance(tree, Tree | _tree.Tree):
         raise TypeError(f"tree must be a Tree, got {type(tree).__name__}")
+    check_memory(
+        {"query": query, "keys": keys, "values": values, "tree.parents": tree.parents}
+        | {"past": past, "sinks": sinks, "padding_mask": padding_mask}
+    )
     parents = _integers(tree.parents, "tree", query)
     if parents.shape not in ((width,), (batch, width)):
         raise ValueError(f"tree must have shape {(batch, width)}, got {tuple(parents.shape)}")

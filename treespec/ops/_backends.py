@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from treespec.cpu import _kernels
 from treespec.ops import _folded
 from treespec.ops._layout import Layout, Scoring
 
@@ -47,7 +48,8 @@ def _run(query: Tensor, keys: Tensor, values: Tensor, *rest: Any) -> Tensor:
     )
     arguments = query, keys, values, Layout(*rest[:-3]), Scoring(*rest[-3:])
     if not query.is_cuda:
-        return _folded.attend(*arguments)
+        out = _kernels.attend(query.transpose(0, 1)[None], *arguments[1:])
+        return _folded.attend(*arguments) if out is None else out[0]
     with torch.cuda.device(query.device):
         if is_fast_on(query.device) and triton_agrees(*arguments):
             from treespec.ops import _triton

@@ -1,4 +1,4 @@
-"""Tree attention in torch operations. It reads the lengths on the host, so it suits a CPU.
+"""Tree attention in torch operations. It reads the lengths on the host.
 
 The query heads of one KV head are folded into rows, so keys and values are read once and never
 repeated. A request's keys fall into segments, of which only the short ones differ by row. Their

@@ -1,4 +1,4 @@
-"""Verify costs, learned from the passes of a running loop."""
+"""Verify costs: learned from the passes of a running loop, or fixed."""
 
 import math
 
@@ -57,3 +57,14 @@ class CostCurve:
         doubt = self._covariance.diagonal()
         logs = self._logs - OPTIMISM * np.sqrt(doubt - doubt.min())
         return np.asarray(np.interp(rows, KNOTS, np.exp(logs)))
+
+
+class FixedCurve:
+    """A roofline, in plain passes. Rows are nearly free up to `ridge`, then cost in proportion."""
+
+    def __init__(self, ridge: int) -> None:
+        self.ridge = ridge
+
+    def times(self, rows: NDArray[np.int64]) -> NDArray[np.float64]:
+        drafted = (rows - 1) / self.ridge
+        return np.asarray(np.hypot(1, drafted) + 0.1 * drafted)

@@ -40,9 +40,10 @@ class LinearAttention:
     def committing(self, values: Tensor) -> Commit:
         def commit(last: Tensor) -> None:
             moves, row = (last >= 0)[:, None, None], (self.requests, slice(None), last.clamp(min=0))
-            written = values * (self.since_row[row] * moves)[..., None]
+            # Not a product with zero, which would keep a NaN.
+            written = (values * self.since_row[row][..., None]).where(moves[..., None], 0)
             self.state.mul_(self.since_state[row].where(moves, 1)[..., None])
-            keys = self._for_each_head(self.keys).flatten(0, 1)
+            keys = self._for_each_head(self.keys.where(moves[..., None], 0)).flatten(0, 1)
             self.state.view(-1, *self.state.shape[2:]).baddbmm_(keys.mT, written.flatten(0, 1))
 
         return commit

@@ -1,14 +1,13 @@
 """Taking over the functions that transformers' recurrent layers call, for our own passes alone.
 
 A layer is told that it has no state, so it takes its path for a prompt, which calls these by their
-global names. Those are swapped while any pass needs it, and outside our passes do as they did.
+global names.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import cache
-from threading import Lock, local
+from functools import partial
+from threading import local
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from treespec.core._tree import Tree
 from treespec.decode._rows import Rows
+from treespec.modeling._swapping import Place, swapped
 from treespec.modeling.recurrent._convolution import convolve
 from treespec.modeling.recurrent._delta_rule import delta_rule
 from treespec.modeling.recurrent._mamba2 import scan
@@ -38,7 +38,7 @@ class RecurrentPass:
         self.commits: dict[Key, Commit] = {}
         self.place = 0, 0  # The layer and state that the model last named to its cache.
 
-    def run(self, name: str, *arguments: Any, **options: Any) -> Any:
+    def run(self, name: str, _: Any, *arguments: Any, **options: Any) -> Any:
         (kind, function), (layer, index) = STAND_INS[name], self.place
         key = kind, layer, index if kind == "conv_states" else 0
         state = self.states[key]
@@ -62,8 +62,7 @@ class _Thread(local):
     current: RecurrentPass | None = None
 
 
-_thread, _lock = _Thread(), Lock()
-_users: defaultdict[tuple[Any, str], set[RecurrentPass]] = defaultdict(set)
+_thread = _Thread()
 
 
 def name_state(layer: int, index: int) -> None:
@@ -71,49 +70,23 @@ def name_state(layer: int, index: int) -> None:
     _thread.current.place = layer, index
 
 
-def swappable(packages: list[Any]) -> list[tuple[Any, str]]:
-    return [(each, name) for each in packages for name in STAND_INS if name in vars(each)]
+def swappable(packages: list[Any]) -> list[Place]:
+    return [
+        Place(vars(each), name) for each in packages for name in STAND_INS if name in vars(each)
+    ]
 
 
 @contextmanager
 def recurrent_pass(
-    names: list[tuple[Any, str]], states: RecurrentStates, tree: Tree, rows: Rows
+    places: list[Place], states: RecurrentStates, tree: Tree, rows: Rows
 ) -> Iterator[Commit]:
     """Raises if a layer went another way, as where a hub kernel has taken its place."""
     current, outer = RecurrentPass(states, tree, rows), _thread.current
-
-    def restore() -> None:
-        _thread.current = outer
-        with _lock:
-            for place in names:
-                _users[place].discard(current)
-                if not _users[place] and isinstance(ours := getattr(*place), _Swapped):
-                    setattr(*place, ours.own)
-
     try:
         _thread.current = current
-        with _lock:
-            for place in names:
-                _users[place].add(current)
-                if not isinstance(own := getattr(*place), _Swapped):
-                    setattr(*place, _swapped(place[1], own))
-        yield current.commit
-        restore()
-    except BaseException:  # Not `finally`, since Ctrl-C may come while they are restored.
-        restore()
-        raise
+        with swapped({place: partial(current.run, str(place.name)) for place in places}):
+            yield current.commit
+    finally:
+        _thread.current = outer
     if missed := sorted({layer for _, layer, _ in states.keys() - current.commits.keys()}):
         raise RuntimeError(f"treespec cannot take a tree through the recurrent layers {missed}")
-
-
-class _Swapped:
-    def __init__(self, name: str, own: Callable[..., Any]) -> None:
-        self.name, self.own = name, own
-
-    def __call__(self, *arguments: Any, **options: Any) -> Any:
-        if _thread.current is None:
-            return self.own(*arguments, **options)
-        return _thread.current.run(self.name, *arguments, **options)
-
-
-_swapped = cache(_Swapped)  # Compiled code depends on the very object.

@@ -1,0 +1,139 @@
+"""On a CPU a token's logits are the same bits, however the pass that gave them was made up."""
+
+from functools import partial
+
+import pytest
+import torch
+import transformers as hf
+
+from bench.models import SMALL_MODEL, encode, load, prompts, text_of
+from tests.hf import tiny
+from tests.hf.families import Decoys
+from treespec.cpu import _kernels
+from treespec.hf import Stats, generate
+from treespec.modeling import _cpu
+from treespec.modeling._transformers import CACHE
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+ODD = {"vocab_size": 101, "hidden_size": 42, "intermediate_size": 75, "head_dim": 14}
+ODD |= {"num_attention_heads": 3, "num_key_value_heads": 1, "initializer_range": 0.15}
+WINDOWS = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
+FAMILIES = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "qwen3": {"use_sliding_window": True, **WINDOWS},
+    "gemma3_text": WINDOWS,
+    "gpt2": {"n_inner": 75, "n_positions": 128},
+}
+TEXT = torch.randint(1, 101, (1, 37), generator=torch.manual_seed(0))
+
+
+def small(family, dtype):
+    return tiny.build(family, **ODD | FAMILIES[family]).to(dtype)
+
+
+def logits_of(decode, text, count=20, beside=None, **options):
+    """With `beside`, the text is padded, and the second request of a batch."""
+    mask = torch.ones_like(text)
+    if beside is not None:
+        gap = beside.shape[1] - text.shape[1], 0
+        text = torch.cat([beside, torch.nn.functional.pad(text, gap)])
+        mask = torch.cat([torch.ones_like(beside), torch.nn.functional.pad(mask, gap)])
+    options |= {"max_new_tokens": count, "eos_token_id": None, "attention_mask": mask}
+    out = decode(text, output_logits=True, return_dict_in_generate=True, **options)
+    return torch.stack(out.logits, 1)[-1], out.sequences[:, -count:]
+
+
+def assert_invariant(model, text, count, nodes=(3, 20, 63)):
+    run, stats = partial(logits_of, partial(generate, model), text, count), Stats()
+    expected, answer = run(nodes=0)
+    longer = torch.cat([text.flip(1), text[:, :10]], 1)
+    answers = run(nodes=0, beside=longer)[1]
+    cache = hf.DynamicCache(config=model.config)
+    generate(model, text[:, :11], max_new_tokens=1, **{CACHE: cache})
+    ways = {f"{n} nodes": {"nodes": n, "drafter": Decoys(answer), "stats": stats} for n in nodes}
+    ways |= {
+        "the default": {},
+        "chains": {"nodes": 6, "drafter": Decoys(answer, branches=False)},
+        "a padded batch": {"beside": longer, "nodes": 20, "drafter": Decoys(answers)},
+        "chunks": {"prefill_chunk_size": 9},
+        "a cached prefix": {CACHE: cache},
+    }
+    threads = torch.get_num_threads()
+    try:
+        for turn, (name, options) in enumerate(ways.items()):
+            torch.set_num_threads(1 + turn % 3)
+            assert torch.equal(run(**options)[0], expected), name
+    finally:
+        torch.set_num_threads(threads)
+    assert stats.drafted > 0
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_small_models(family, dtype):
+    assert_invariant(small(family, dtype), TEXT, 20)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gpt2"])
+def test_with_each_instruction_set(kernels, family):
+    assert_invariant(small(family, torch.bfloat16), TEXT, 8, nodes=[20])
+    model = small(family, torch.float32)
+    found = logits_of(partial(generate, model), TEXT, 8)
+    torch.testing.assert_close(found, logits_of(model.generate, TEXT, 8), atol=1e-4, rtol=0)
+
+
+def test_torchs_own_arithmetic_would_fail(monkeypatch):
+    monkeypatch.setattr(_kernels, "may_run", lambda: False)
+    with pytest.raises(AssertionError, match="nodes"):
+        assert_invariant(small("llama", torch.float32), TEXT, 20)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_whole_layer_gives_the_bits_of_its_parts(family, dtype, monkeypatch):
+    run, results = _kernels.run_layer, []
+    monkeypatch.setattr(_kernels, "run_layer", lambda *a: results.append(run(*a)) or results[-1])
+    decode = partial(generate, small(family, dtype))
+    whole = logits_of(decode, TEXT)[0]
+    assert {type(each) for each in results} == {torch.Tensor}
+    monkeypatch.setattr(_cpu, "WHOLE_LAYERS", ())
+    assert torch.equal(logits_of(decode, TEXT)[0], whole)
+
+
+def assert_no_further_from_float32(model, texts, count):
+    """Both sides are made to go on with the texts. One text's error varies by a tenth, so it takes
+    many of them to compare the two.
+    """
+    options = {"prefix_allowed_tokens_fn": lambda at, ids: [texts[at, len(ids)]]}
+    options |= {"output_logits": True, "return_dict_in_generate": True, "eos_token_id": None}
+    ours, stock = (
+        torch.stack(decode(texts[:, :-count], max_new_tokens=count, **options).logits, 1)
+        for decode in (partial(generate, model), model.generate)
+    )
+    with torch.no_grad():
+        exact = model.float()(texts[:, :-1]).logits[:, -count:]
+    assert 0 < (ours - exact).norm() <= (stock - exact).norm()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_bfloat16_is_no_further_from_float32_than_stock(family):
+    texts = torch.randint(1, 101, (256, 24), generator=torch.manual_seed(0))
+    assert_no_further_from_float32(small(family, torch.bfloat16), texts, 4)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(
+    "dtype", ["auto", *(pytest.param(each, marks=pytest.mark.long) for each in DTYPES[::2])]
+)
+def test_smollm(dtype):
+    model, tokenizer = load(SMALL_MODEL, dtype)
+    assert_invariant(model, encode(tokenizer, prompts("chat")[:1])["input_ids"], 10, nodes=[20])
+
+
+@pytest.mark.large
+@pytest.mark.long
+def test_smollm_is_no_further_from_float32_than_stock():
+    model, tokenizer = load(SMALL_MODEL)
+    texts = [tokenizer.encode(text_of(each)) for each in prompts("report")]
+    texts = torch.tensor([each[:32] for each in texts if len(each) >= 32])
+    assert_no_further_from_float32(model, texts, 24)

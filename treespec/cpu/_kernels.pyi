@@ -1,0 +1,33 @@
+from typing import Any
+
+from torch import Tensor
+
+SILU: int
+GELU: int
+GELU_TANH: int
+
+def instruction_sets() -> dict[str, int]: ...
+def use(address: int) -> int: ...
+def is_available() -> bool: ...
+def may_run() -> bool: ...
+def multiply(inputs: Any, weight: Any, bias: Any, transposed: bool = False) -> Tensor | None: ...
+def rms_norm(inputs: Any, weight: Any, epsilon: float, offset: float = 0) -> Tensor | None: ...
+def rotate(inputs: Any, cosines: Any, sines: Any) -> Tensor | None: ...
+def activate(function: int, inputs: Any) -> Tensor | None: ...
+def attend(
+    query: Any,
+    keys: Any,
+    values: Any,
+    layout: tuple[Any, ...],
+    scoring: tuple[Any, ...],
+    new_keys: Any = None,
+    new_values: Any = None,
+) -> Tensor | None: ...
+def run_layer(
+    inputs: Any,
+    layer: tuple[Any, ...],
+    rotation: tuple[Any, Any],
+    keys: Any,
+    values: Any,
+    layout: tuple[Any, ...],
+) -> Tensor | None: ...

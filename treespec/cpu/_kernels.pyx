@@ -1,0 +1,411 @@
+# distutils: sources = treespec/cpu/avx2.c treespec/cpu/avx512.c treespec/cpu/avx512_bf16.c
+"""The kernels of ``kernels.h``, on torch tensors. They track no gradient.
+
+Each gives None for arguments that it does not take, and the caller then uses torch's operations.
+"""
+
+from libc.stdint cimport int64_t, uintptr_t
+from libc.string cimport memset
+
+from treespec.core._arrays cimport HOST, View, shape_of, view_any
+from treespec.core._jobs cimport TS_BFLOAT16, TS_BOOL, TS_FLOAT16, TS_FLOAT32, TS_INT64, ts_array
+
+import ctypes
+
+import torch
+
+
+SILU, GELU, GELU_TANH = TS_SILU, TS_GELU, TS_GELU_TANH
+
+cdef object Tensor = torch.Tensor, Parameter = torch.nn.Parameter
+cdef object thread_count = torch.get_num_threads
+cdef tuple WATCHERS = (
+    torch.is_grad_enabled,
+    torch._C._len_torch_dispatch_stack,
+    torch._C._get_tracing_state,
+    torch._C._are_functorch_transforms_active,
+)
+cdef const ts_kernels* kernels = NULL
+# The entry to torch's own OpenMP pool. A second pool would fight it for the cores.
+cdef ts_parallel parallel = <ts_parallel><uintptr_t>(
+    ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None), ctypes.c_void_p)
+    .value or 0
+)
+
+
+def instruction_sets():
+    """The kernels that can run here, from the slowest on: their addresses, by name."""
+    cdef dict found = {}
+    cdef const ts_kernels* each
+    while parallel:
+        each = ts_supported_kernels(len(found))
+        if each == NULL:
+            break
+        found[each.name.decode()] = <uintptr_t>each
+    return found
+
+
+def use(uintptr_t address):
+    """Switches to those kernels, or with 0 to none. Returns the address of the earlier ones."""
+    global kernels
+    earlier, kernels = <uintptr_t>kernels, <const ts_kernels*>address
+    return earlier
+
+
+def is_available():
+    return kernels != NULL
+
+
+def may_run():
+    """Whether nothing would miss torch's operations: no autograd, autocast, trace or mode."""
+    if kernels == NULL:
+        return False
+    for is_watching in WATCHERS:
+        if is_watching():
+            return False
+    return not torch.is_autocast_enabled("cpu")
+
+
+use([0, *instruction_sets().values()].pop())
+
+
+cdef ts_threads torch_threads() except *:
+    return ts_threads(parallel, thread_count())
+
+
+cdef bint describe(object tensor, View* v) except -1:
+    """Whether it is a plain tensor on the host, with elements, which `v` then describes."""
+    cdef int axis
+    if kernels == NULL or (type(tensor) is not Tensor and type(tensor) is not Parameter):
+        return False
+    try:
+        if view_any(tensor, "tensor", v) is not tensor:  # a copy, of a lazily negated one
+            return False
+    except (TypeError, ValueError):
+        return False
+    for axis in range(v.ndim):
+        if v.shape[axis] == 0:
+            return False
+    return v.device == HOST and v.ndim > 0
+
+
+cdef inline bint has_lines(const View* v) noexcept:
+    return v.strides[v.ndim - 1] == v.itemsize or v.shape[v.ndim - 1] == 1
+
+
+cdef inline bint is_float(const View* v) noexcept:
+    return v.dtype == TS_FLOAT32 or v.dtype == TS_BFLOAT16 or v.dtype == TS_FLOAT16
+
+
+cdef bint describe_like(object tensor, View* v, const View* other) except -1:
+    """Also whether it has the dtype of `other`, and a contiguous last axis."""
+    return describe(tensor, v) and v.dtype == other.dtype and has_lines(v)
+
+
+cdef ts_array lines_of(const View* v, int axes) noexcept:
+    """With the strides of that many axes before the last, which are 0 where it broadcasts."""
+    cdef ts_array array
+    cdef int axis, own
+    memset(&array, 0, sizeof(array))
+    array.data, array.dtype = v.data, v.dtype
+    for axis in range(axes):
+        own = v.ndim - 1 - axes + axis
+        if own >= 0 and v.shape[own] > 1:
+            array.strides[axis] = v.strides[own]
+    return array
+
+
+cdef int64_t count_rows(const View* v) noexcept:
+    """The lines of a contiguous array, or else 0."""
+    cdef int64_t count = 1
+    cdef int axis
+    for axis in reversed(range(v.ndim)):
+        if v.shape[axis] > 1 and v.strides[axis] != count * v.itemsize:
+            return 0
+        count *= v.shape[axis]
+    return count // v.shape[v.ndim - 1]
+
+
+cdef object new_result(object like, tuple shape, char** data):
+    cdef View v
+    result = like.new_empty(shape)
+    view_any(result, "result", &v)
+    data[0] = v.data
+    return result
+
+
+cdef int check_memory(bint enough) except -1:
+    if not enough:
+        raise MemoryError("a CPU kernel could not allocate its scratch")
+    return 0
+
+
+cdef bint read_weights(
+    ts_product_job* job, object weight, object bias, bint transposed, const View* x
+) except -1:
+    cdef View w, b
+    if not describe(weight, &w) or w.ndim != 2 or w.dtype != x.dtype:
+        return False
+    job.depth, job.columns = w.shape[not transposed], w.shape[transposed]
+    job.weights, job.depth_first, job.bias = lines_of(&w, 1), transposed, NULL
+    if not has_lines(&w):  # It may be a view of the other layout.
+        job.weights.strides[0], job.depth_first = w.strides[1], not transposed
+        if w.strides[0] != w.itemsize:
+            return False
+    if bias is not None:
+        if not (describe_like(bias, &b, x) and b.ndim == 1 and b.shape[0] == job.columns):
+            return False
+        job.bias = b.data
+    return True
+
+
+def multiply(inputs, weight, bias, bint transposed=False):
+    """``inputs @ weight.T + bias``, or with ``weight`` itself if that is `transposed` already."""
+    cdef View x
+    cdef ts_product_job job
+    cdef bint enough
+    if not (describe(inputs, &x) and is_float(&x)):
+        return None
+    if not read_weights(&job, weight, bias, transposed, &x) or x.shape[x.ndim - 1] != job.depth:
+        return None
+    if not count_rows(&x):
+        inputs = inputs.contiguous()
+        describe(inputs, &x)
+    job.inputs, job.rows = lines_of(&x, 0), count_rows(&x)
+    job.inputs.strides[0] = job.depth * x.itemsize
+    x.shape[x.ndim - 1] = job.columns
+    outputs = new_result(inputs, shape_of(&x), &job.outputs)
+    threads = torch_threads()
+    with nogil:
+        enough = kernels.multiply(&job, threads)
+    check_memory(enough)
+    return outputs
+
+
+cdef object map_rows(int function, object inputs, tuple operands, float epsilon=0, float offset=0):
+    cdef View x, v
+    cdef ts_rowwise_job job
+    cdef int axis, index
+    cdef bint enough
+    if not (describe(inputs, &x) and is_float(&x) and has_lines(&x) and x.ndim <= 4):
+        return None
+    memset(&job, 0, sizeof(job))
+    job.function, job.epsilon, job.offset = function, epsilon, offset
+    job.inputs, job.size = lines_of(&x, 3), x.shape[x.ndim - 1]
+    if function == TS_ROTATE and job.size % 2:
+        return None
+    for axis in range(3):
+        job.counts[axis] = x.shape[x.ndim - 4 + axis] if x.ndim + axis >= 4 else 1
+    for index in range(len(operands)):
+        if not describe_like(operands[index], &v, &x):
+            return None
+        if v.ndim > x.ndim or v.shape[v.ndim - 1] != job.size:
+            return None
+        for axis in range(v.ndim):
+            if v.shape[axis] != 1 and v.shape[axis] != x.shape[x.ndim - v.ndim + axis]:
+                return None
+        job.operands[index] = lines_of(&v, 3)
+    outputs = new_result(inputs, shape_of(&x), &job.outputs)
+    threads = torch_threads()
+    with nogil:
+        enough = kernels.map_rows(&job, threads)
+    check_memory(enough)
+    return outputs
+
+
+def rms_norm(inputs, weight, float epsilon, float offset=0):
+    """The normalised inputs times ``offset + weight``."""
+    return map_rows(TS_RMS_NORM, inputs, (weight,), epsilon, offset)
+
+
+def rotate(inputs, cosines, sines):
+    """The rotary embedding that pairs the first half of a line with the second."""
+    return map_rows(TS_ROTATE, inputs, (cosines, sines))
+
+
+def activate(int function, inputs):
+    """`SILU`, `GELU` or `GELU_TANH` of the inputs."""
+    return map_rows(checked_activation(function), inputs, ())
+
+
+cdef int checked_activation(int function) except -1:
+    if function not in (TS_SILU, TS_GELU, TS_GELU_TANH):
+        raise ValueError(f"there is no activation {function}")
+    return function
+
+
+cdef const int64_t* integers(object tensor, int64_t count) except? NULL:
+    cdef View v
+    if describe(tensor, &v) and v.dtype == TS_INT64:
+        if count_rows(&v) * v.shape[v.ndim - 1] == count:
+            return <const int64_t*>v.data
+    return NULL
+
+
+cdef bint describe_mask(object mask, View* v, int ndim, int64_t requests) except -1:
+    return (
+        describe(mask, v) and (is_float(v) or v.dtype == TS_BOOL) and has_lines(v)
+        and v.ndim == ndim and v.shape[0] in (1, requests)
+    )
+
+
+cdef bint read_layout(ts_attention_job* job, object layout) except -1:
+    """Whether the layout fits the job's arrays. Its values are checked too, as they are indices."""
+    cdef View v
+    cdef int64_t request, rows
+    starts, past, first, depths, tree_mask, key_mask, window = layout
+    job.width = job.size = job.span
+    if tree_mask is not None:
+        if not describe_mask(tree_mask, &v, 3, job.requests) or v.shape[1] > v.shape[2]:
+            return False
+        job.tree_mask, job.width, job.size = lines_of(&v, 2), v.shape[1], v.shape[2]
+    if key_mask is not None:
+        if not describe_mask(key_mask, &v, 2, job.requests) or v.shape[1] < job.slots:
+            return False
+        job.key_mask = lines_of(&v, 1)
+        job.key_mask.strides[1] = v.itemsize
+    if window is not None:
+        job.window, job.depths = min(window, 2**62), integers(depths, job.requests * job.width)
+        if job.window < 1 or job.depths == NULL:
+            return False
+    job.starts = integers(starts, job.requests + 1)
+    job.past, job.first = integers(past, job.requests), integers(first, job.requests)
+    if job.starts == NULL or job.past == NULL or job.first == NULL:
+        return False
+    if job.starts[0] != 0 or job.starts[job.requests] > job.rows:
+        return False
+    for request in range(job.requests):
+        rows = job.starts[request + 1] - job.starts[request]
+        if not 0 <= rows <= job.width:
+            return False
+        if rows and not 0 <= job.past[request] <= job.slots - rows - (job.size - job.width):
+            return False
+    return True
+
+
+cdef bint read_cache(
+    ts_attention_job* job, object keys, object values, object layout, const View* x
+) except -1:
+    """The job's rows, span and heads are set already."""
+    cdef View k, v
+    if not (describe_like(keys, &k, x) and describe_like(values, &v, x) and k.ndim == v.ndim == 4):
+        return False
+    if k.shape[0] != v.shape[0] or k.shape[1] != v.shape[1] or k.shape[2] != v.shape[2]:
+        return False
+    job.keys, job.values = lines_of(&k, 3), lines_of(&v, 3)
+    job.requests, job.kv_heads, job.slots = k.shape[0], k.shape[1], k.shape[2]
+    job.key_dim, job.value_dim = k.shape[3], v.shape[3]
+    return job.heads % job.kv_heads == 0 and read_layout(job, layout)
+
+
+cdef bint read_rows(
+    ts_array* rows, object tensor, const View* query, int64_t heads, int64_t dim
+) except -1:
+    cdef View v
+    if not describe_like(tensor, &v, query) or v.ndim != 4:
+        return False
+    rows[0] = lines_of(&v, 3)
+    return (
+        v.shape[0] == query.shape[0] and v.shape[1] == heads
+        and v.shape[2] == query.shape[2] and v.shape[3] == dim
+    )
+
+
+def attend(query, keys, values, layout, scoring, new_keys=None, new_values=None):
+    """``[B, H, N, D]`` queries, with their rows packed as `layout` says, give ``[B, N, H, D]``.
+
+    With no tree mask, each request's rows are a chain. `new_keys` and `new_values`, laid out as
+    the queries, are first written to the rows' slots.
+    """
+    cdef View q, other
+    cdef ts_attention_job job
+    cdef bint enough
+    if not (describe(query, &q) and is_float(&q) and has_lines(&q) and q.ndim == 4):
+        return None
+    memset(&job, 0, sizeof(job))
+    job.query = lines_of(&q, 3)
+    job.rows, job.heads, job.span = q.shape[0] * q.shape[2], q.shape[1], q.shape[2]
+    if not read_cache(&job, keys, values, layout, &q) or q.shape[3] != job.key_dim:
+        return None
+    if new_keys is not None and not (
+        read_rows(&job.new_keys, new_keys, &q, job.kv_heads, job.key_dim)
+        and read_rows(&job.new_values, new_values, &q, job.kv_heads, job.value_dim)
+    ):
+        return None
+    scale, softcap, sinks = scoring
+    job.scale, job.softcap = scale, softcap or 0
+    if sinks is not None:
+        sinks = sinks.detach().float().contiguous()
+        if not describe(sinks, &other) or shape_of(&other) != (job.heads,):
+            return None
+        job.sinks = <const float*>other.data
+    outputs = new_result(query, (q.shape[0], job.span, job.heads, job.value_dim), &job.outputs)
+    threads = torch_threads()
+    with nogil:
+        enough = kernels.attend(&job, threads)
+    check_memory(enough)
+    return outputs
+
+
+cdef bint read_line(ts_array* line, object tensor, const View* x, tuple shape) except -1:
+    cdef View v
+    if not describe_like(tensor, &v, x) or shape_of(&v) != shape:
+        return False
+    line[0] = lines_of(&v, 2)
+    return True
+
+
+cdef bint products_fit(ts_layer_job* job, int64_t size) noexcept:
+    cdef const ts_product_job* p = job.products
+    cdef int64_t queries = job.attention.heads * job.attention.key_dim
+    cdef int64_t keys = job.attention.kv_heads * job.attention.key_dim
+    return (
+        p[TS_QUERY].depth == p[TS_KEY].depth == p[TS_VALUE].depth == p[TS_OUTPUT].columns == size
+        and p[TS_GATE].depth == p[TS_UP].depth == p[TS_DOWN].columns == size
+        and p[TS_GATE].columns == p[TS_UP].columns == p[TS_DOWN].depth
+        and p[TS_QUERY].columns == p[TS_OUTPUT].depth == queries
+        and p[TS_KEY].columns == p[TS_VALUE].columns == keys
+    )
+
+
+def run_layer(inputs, layer, rotation, keys, values, layout):
+    """A decoder layer of Llama's kind on ``[1, R, size]``, which also caches the rows.
+
+    `layer` has each product's weight and bias, each norm's weight and epsilon, the number of heads,
+    the scale of the scores and the activation. See ``ts_layer_job`` for their order.
+    """
+    cdef View x
+    cdef ts_layer_job job
+    cdef int index
+    cdef bint enough
+    if not (describe(inputs, &x) and is_float(&x) and x.ndim == 3 and count_rows(&x) == x.shape[1]):
+        return None
+    memset(&job, 0, sizeof(job))
+    products, norms, job.attention.heads, job.attention.scale, activation = layer
+    job.inputs, job.activation = x.data, checked_activation(activation)
+    job.attention.rows = job.attention.span = x.shape[1]
+    if not read_cache(&job.attention, keys, values, layout, &x):
+        return None
+    cdef int64_t size = x.shape[2], dim = job.attention.key_dim
+    for index in range(TS_PRODUCTS):
+        weight, bias = products[index]
+        if not read_weights(&job.products[index], weight, bias, False, &x):
+            return None
+    if dim % 2 or dim != job.attention.value_dim or not products_fit(&job, size):
+        return None
+    for index in range(TS_NORMS if len(norms) > TS_OF_QUERY else TS_OF_QUERY):
+        weight, job.norms[index].epsilon = norms[index]
+        job.norms[index].function = TS_RMS_NORM
+        shape = (size if index < TS_OF_QUERY else dim,)
+        if not read_line(&job.norms[index].operands[0], weight, &x, shape):
+            return None
+    job.rotation.function = TS_ROTATE
+    for index in range(2):
+        if not read_line(&job.rotation.operands[index], rotation[index], &x, (1, x.shape[1], dim)):
+            return None
+    outputs = new_result(inputs, shape_of(&x), &job.outputs)
+    threads = torch_threads()
+    with nogil:
+        enough = kernels.run_layer(&job, threads)
+    check_memory(enough)
+    return outputs

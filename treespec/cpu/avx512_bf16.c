@@ -1,0 +1,13 @@
+/* The kernels for AVX-512 with its instruction that multiplies pairs of bfloat16. */
+#ifdef __x86_64__
+#define TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512bf16,fma,f16c")))
+#include "avx512.h"
+
+#define MULTIPLIES_PAIRS
+INLINE Floats fused_pairs(Floats a, Floats b, Floats c) {
+    return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b);
+}
+
+#include "all.h"
+const ts_kernels ts_avx512_bf16 = {"avx512_bf16", multiply, attend, map_rows, run_layer};
+#endif

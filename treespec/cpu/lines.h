@@ -1,0 +1,119 @@
+/* What the kernels share: lines of any float type as float32, exp, and a small matrix product. */
+
+INLINE char *line_at(ts_array array, int64_t first, int64_t second, int64_t third) {
+    return array.data + first * array.strides[0] + second * array.strides[1] + third * array.strides[2];
+}
+
+INLINE Floats load(const void *source) {
+    Floats values;
+    memcpy(&values, source, sizeof values);
+    return values;
+}
+
+INLINE void store(void *target, Floats values) { memcpy(target, &values, sizeof values); }
+
+INLINE Floats load_as_floats(const char *source, int64_t dtype) {
+    Halves bits;
+    if (dtype == TS_FLOAT32) return load(source);
+    memcpy(&bits, source, sizeof bits);
+    return dtype == TS_FLOAT16 ? from_float16(bits) : (Floats)(extended(bits) << 16);
+}
+
+/* Rounds to the nearest, and ties to even. */
+INLINE void store_as(char *target, Floats values, int64_t dtype) {
+    Halves bits;
+    if (dtype == TS_FLOAT32) {
+        store(target, values);
+        return;
+    }
+    if (dtype == TS_FLOAT16) {
+        bits = to_float16(values);
+    } else {
+        const Words exact = (Words)values, rounded = exact + 0x7FFF + (exact >> 16 & 1);
+        const Words kept = (Words)CHOOSE(values == values, rounded, exact | 0x400000);
+        bits = __builtin_convertvector(kept >> 16, Halves);
+    }
+    memcpy(target, &bits, sizeof bits);
+}
+
+/* Fills `target` with zeros up to a whole number of vectors. */
+INLINE void widen(float *target, const char *source, int64_t count, int64_t dtype) {
+    const int64_t bytes = bytes_of(dtype);
+    int64_t at = 0;
+    for (; at + LANES <= count; at += LANES)
+        store(target + at, load_as_floats(source + at * bytes, dtype));
+    if (at == count) return;
+    char tail[4 * LANES] = {0};
+    memcpy(tail, source + at * bytes, (count - at) * bytes);
+    store(target + at, load_as_floats(tail, dtype));
+}
+
+/* Reads `source` up to a whole number of vectors. */
+INLINE void narrow(char *target, const float *source, int64_t count, int64_t dtype) {
+    const int64_t bytes = bytes_of(dtype);
+    int64_t at = 0;
+    for (; at + LANES <= count; at += LANES) store_as(target + at * bytes, load(source + at), dtype);
+    if (at == count) return;
+    char tail[4 * LANES];
+    store_as(tail, load(source + at), dtype);
+    memcpy(target + at * bytes, tail, (count - at) * bytes);
+}
+
+/* For x <= 0, to about one unit in the last place. Below -87 it gives zero, and NaN stays NaN. */
+INLINE Floats exp_of_negative(Floats x) {
+    const Floats rounder = splat(0x1.8p23f); /* Adding this leaves an integer in the low bits. */
+    const Floats shifted = fused(x, splat(0x1.715476p0f), rounder), power = shifted - rounder;
+    const Floats rest = fused(power, splat(-0x1.7f7d1cp-20f), fused(power, splat(-0x1.62e4p-1f), x));
+    static const float series[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f};
+    Floats sum = splat(1.f / 5040);
+    UNROLLED for (int term = 0; term < 7; term++) sum = fused(sum, rest, splat(series[term]));
+    const Floats scale = (Floats)(((Words)shifted + 127) << 23);
+    return CHOOSE(x < -87.f, splat(0), sum * scale);
+}
+
+INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7FFFFFFF); }
+
+/* A matrix of float32, with its strides in elements. */
+typedef struct {
+    float *data;
+    int64_t row, column;
+} Matrix;
+
+#define STRIP (2 * LANES)
+#define STRIP_ROWS 6
+
+/* c = a b, or c += a b if `adds`, over `vectors` vectors of the contiguous rows of b and c. Each sum
+ * takes its terms in order. The first three arguments are constants, so the sums stay in registers. */
+INLINE void multiply_strip(
+    int rows, int vectors, bool adds, Matrix a, Matrix b, Matrix c, int64_t depth) {
+    Floats sums[2 * STRIP_ROWS][2], line[2];
+    UNROLLED for (int r = 0; r < rows; r++)
+        UNROLLED for (int v = 0; v < vectors; v++)
+            sums[r][v] = adds ? load(c.data + r * c.row + v * LANES) : splat(0);
+    for (int64_t k = 0; k < depth; k++) {
+        UNROLLED for (int v = 0; v < vectors; v++) line[v] = load(b.data + k * b.row + v * LANES);
+        UNROLLED for (int r = 0; r < rows; r++) {
+            const Floats factor = splat(a.data[r * a.row + k * a.column]);
+            UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = add_product(sums[r][v], factor, line[v]);
+        }
+    }
+    UNROLLED for (int r = 0; r < rows; r++)
+        UNROLLED for (int v = 0; v < vectors; v++) store(c.data + r * c.row + v * LANES, sums[r][v]);
+}
+
+/* c += a b, for `columns` that are a multiple of STRIP. */
+TARGET static void accumulate(
+    Matrix a, Matrix b, Matrix c, int64_t rows, int64_t depth, int64_t columns) {
+    const int64_t tiles = parts_of(rows, STRIP_ROWS);
+    for (int64_t tile = 0, row = 0, count; tile < tiles; tile++, row += count) {
+        const Matrix factors = {a.data + row * a.row, a.row, a.column};
+        count = parts_of(rows - row, tiles - tile);
+        for (int64_t column = 0; column < columns; column += STRIP) {
+            const Matrix lines = {b.data + column, b.row, 1};
+            const Matrix sums = {c.data + row * c.row + column, c.row, 1};
+#define CASE(n) case n: multiply_strip(n, 2, true, factors, lines, sums, depth); break;
+            switch (count) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) }
+#undef CASE
+        }
+    }
+}

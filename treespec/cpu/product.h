@@ -1,0 +1,213 @@
+/* Rows times a layer's own weights, which are read where they lie.
+ *
+ * A thread multiplies a panel of a few columns by all rows while it fetches the next panel, so a few
+ * rows take no longer than reading the weights. An output is a sum over blocks of the depth. Within
+ * a block each lane adds its own terms in order, and the lanes are then added in a fixed pattern.
+ */
+
+#define STEP (2 * LANES) /* of the depth: one vector of half-precision weights */
+#define DEPTH_BLOCK 1024 /* so that a tile's inputs stay in the first-level cache */
+#define ROW_BLOCK 256    /* so that all inputs stay in the last */
+#define TASK_COLUMNS 1536
+/* Nothing hides the fetch of a task's first panel, so a few rows take narrow ones. Many rows take
+ * wide ones, as each panel reads all of the inputs again. */
+#define NARROW_PANEL (2 * TILE_COLUMNS)
+#define PANEL_BYTES 131072
+#define FEW_ROWS 32
+#define STRIP_DEPTH 16
+
+typedef struct {
+    ts_product_job job; /* for one block of rows */
+    float *inputs;      /* [rows][line], in the order in which the loops read them */
+    int64_t line, task_columns;
+} Product;
+
+INLINE bool in_pairs(int64_t dtype) {
+#ifdef MULTIPLIES_PAIRS
+    return dtype == TS_BFLOAT16;
+#else
+    return false;
+#endif
+}
+
+/* One half of a step's elements. For bfloat16 those are the even or the odd ones, as a shift or a
+ * mask then converts them. In pairs there is only a first half, with all of them. */
+INLINE Floats half_of_step(const char *step, int half, int64_t dtype) {
+    if (dtype != TS_BFLOAT16) return load_as_floats(step + half * LANES * bytes_of(dtype), dtype);
+    const Words pairs = (Words)load(step);
+    return (Floats)(in_pairs(dtype) ? pairs : half ? upper_halves(pairs) : pairs << 16);
+}
+
+TARGET static void lay_out_inputs(const void *given, int64_t row, void *scratch) {
+    const Product *product = given;
+    const ts_product_job *job = &product->job;
+    const int64_t dtype = job->inputs.dtype, bytes = bytes_of(dtype);
+    const char *source = job->inputs.data + row * job->inputs.strides[0];
+    float *target = product->inputs + row * product->line;
+    if (job->depth_first) {
+        widen(target, source, job->depth, dtype);
+        return;
+    }
+    for (int64_t at = 0; at < job->depth; at += STEP) {
+        char tail[4 * STEP] = {0};
+        const char *step = source + at * bytes;
+        if (at + STEP > job->depth) step = memcpy(tail, step, (job->depth - at) * bytes);
+        for (int half = 0; half < 2 - in_pairs(dtype); half++, target += LANES)
+            store(target, half_of_step(step, half, dtype));
+    }
+}
+
+typedef struct {
+    const float *inputs;
+    const char *weights[TILE_COLUMNS];
+    float *totals;
+    int64_t line, totals_line, depth;
+    uintptr_t ahead, pace; /* the next address to fetch, and how far that moves in a step */
+} Tile;
+
+INLINE void multiply_step(
+    int rows, int64_t dtype, Floats sums[][4], const float *inputs, int64_t line,
+    const char *const *weights, int64_t offset) {
+    UNROLLED for (int half = 0; half < 2 - in_pairs(dtype); half++) {
+        Floats columns[TILE_COLUMNS];
+        UNROLLED for (int c = 0; c < TILE_COLUMNS; c++)
+            columns[c] = half_of_step(weights[c] + offset, half, dtype);
+        UNROLLED for (int r = 0; r < rows; r++) {
+            const Floats input = load(inputs + r * line + half * LANES);
+            UNROLLED for (int c = 0; c < TILE_COLUMNS; c++) {
+#ifdef MULTIPLIES_PAIRS
+                if (in_pairs(dtype)) sums[r][c] = fused_pairs(input, columns[c], sums[r][c]);
+#endif
+                if (!in_pairs(dtype)) sums[r][c] = add_product(sums[r][c], input, columns[c]);
+            }
+        }
+    }
+}
+
+/* `rows` and `dtype` are constants, so the sums stay in registers. */
+INLINE void multiply_tile(int rows, int64_t dtype, Tile tile) {
+    const int64_t bytes = bytes_of(dtype), end = tile.depth / STEP * STEP * bytes;
+    Floats sums[TILE_ROWS][4];
+    UNROLLED for (int r = 0; r < rows; r++)
+        UNROLLED for (int c = 0; c < 4; c++) sums[r][c] = splat(0);
+    for (int64_t offset = 0; offset < end; offset += STEP * bytes, tile.ahead += tile.pace) {
+        UNROLLED for (int64_t at = 0; at < TILE_COLUMNS * STEP * bytes; at += CACHE_LINE)
+            __builtin_prefetch((const void *)(tile.ahead + at));
+        multiply_step(rows, dtype, sums, tile.inputs, tile.line, tile.weights, offset);
+        tile.inputs += in_pairs(dtype) ? LANES : STEP;
+    }
+    if (tile.depth % STEP) {
+        char tails[TILE_COLUMNS][4 * STEP] = {{0}};
+        const char *padded[TILE_COLUMNS];
+        UNROLLED for (int c = 0; c < TILE_COLUMNS; c++) {
+            for (int64_t at = end; at < tile.depth * bytes; at++)
+                tails[c][at % (STEP * bytes)] = tile.weights[c][at];
+            padded[c] = tails[c];
+        }
+        multiply_step(rows, dtype, sums, tile.inputs, tile.line, padded, 0);
+    }
+    UNROLLED for (int r = 0; r < rows; r++) {
+        const __m256 halves = _mm256_hadd_ps(
+            _mm256_hadd_ps(folded(sums[r][0]), folded(sums[r][1])),
+            _mm256_hadd_ps(folded(sums[r][2]), folded(sums[r][3])));
+        const __m128 whole = _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
+        UNROLLED for (int c = 0; c < TILE_COLUMNS; c++) tile.totals[r * tile.totals_line + c] += whole[c];
+    }
+}
+
+/* Adds the products for the columns from `low` to `high` to `totals`, for [columns][depth]. */
+INLINE void multiply_panels(
+    int64_t dtype, const Product *product, int64_t low, int64_t high, Matrix totals) {
+    const ts_product_job *job = &product->job;
+    const int64_t stride = job->weights.strides[0], bytes = bytes_of(dtype);
+    const int64_t tiles = parts_of(job->rows, TILE_ROWS);
+    const int64_t block = rounded_up(parts_of(job->depth, parts_of(job->depth, DEPTH_BLOCK)), STEP);
+    const int64_t wide = job->rows > FEW_ROWS ? PANEL_BYTES / (job->depth * bytes) : 0;
+    const int64_t panel = MAX(1, wide / NARROW_PANEL) * NARROW_PANEL;
+    Tile tile = {.line = product->line, .totals_line = totals.row};
+    tile.pace = parts_of(TILE_COLUMNS * STEP * bytes, tiles);
+    for (int64_t first = low; first < high; first += panel) {
+        tile.ahead = (uintptr_t)job->weights.data + (first + panel) * stride;
+        for (int64_t at = 0, row = 0, count; at < tiles; at++, row += count) {
+            count = parts_of(job->rows - row, tiles - at);
+            for (int64_t start = 0; start < job->depth; start += block) {
+                tile.depth = MIN(block, job->depth - start);
+                tile.inputs = product->inputs + row * tile.line + (start >> in_pairs(dtype));
+                for (int64_t column = first; column < MIN(high, first + panel); column += TILE_COLUMNS) {
+                    /* Past the last column, a tile repeats that one, and its sums are never read. */
+                    UNROLLED for (int c = 0; c < TILE_COLUMNS; c++)
+                        tile.weights[c] =
+                            job->weights.data + MIN(column + c, high - 1) * stride + start * bytes;
+                    tile.totals = totals.data + row * totals.row + column - low;
+#define CASE(n) case n: if (n <= TILE_ROWS) multiply_tile(MIN(n, TILE_ROWS), dtype, tile); break;
+                    switch (count) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) }
+#undef CASE
+                    tile.ahead += tile.pace * (tile.depth / STEP);
+                }
+            }
+        }
+    }
+}
+
+/* The same for [depth][columns], as GPT-2 stores its weights. `lines` has room for a few of them. */
+TARGET static void multiply_strips(
+    const Product *product, int64_t low, int64_t high, Matrix totals, Matrix lines) {
+    const ts_product_job *job = &product->job;
+    const int64_t dtype = job->weights.dtype, stride = job->weights.strides[0];
+    const char *weights = job->weights.data + low * bytes_of(dtype);
+    memset(lines.data, 0, 4 * STRIP_DEPTH * lines.row);
+    for (int64_t start = 0; start < job->depth; start += STRIP_DEPTH) {
+        const int64_t depth = MIN(STRIP_DEPTH, job->depth - start);
+        for (int64_t k = 0; k < depth; k++)
+            widen(lines.data + k * lines.row, weights + (start + k) * stride, high - low, dtype);
+        const Matrix inputs = {product->inputs + start, product->line, 1};
+        accumulate(inputs, lines, totals, job->rows, depth, rounded_up(high - low, STRIP));
+    }
+}
+
+/* The spare elements keep the lines of the totals from sharing a cache set. */
+INLINE int64_t totals_line(const Product *product) {
+    return rounded_up(product->task_columns, STRIP) + 16;
+}
+
+TARGET static void multiply_columns(const void *given, int64_t index, void *scratch) {
+    const Product *product = given;
+    const ts_product_job *job = &product->job;
+    const int64_t dtype = job->inputs.dtype, bytes = bytes_of(dtype);
+    const int64_t low = index * product->task_columns;
+    const int64_t high = MIN(job->columns, low + product->task_columns);
+    const Matrix totals = {scratch, totals_line(product), 1};
+    memset(totals.data, 0, 4 * job->rows * totals.row);
+    for (int64_t row = 0; job->bias && row < job->rows; row++)
+        widen(totals.data + row * totals.row, job->bias + low * bytes, high - low, dtype);
+    const Matrix lines = {totals.data + job->rows * totals.row, totals.row, 1};
+    if (job->depth_first) multiply_strips(product, low, high, totals, lines);
+    else if (dtype == TS_BFLOAT16) multiply_panels(TS_BFLOAT16, product, low, high, totals);
+    else if (dtype == TS_FLOAT16) multiply_panels(TS_FLOAT16, product, low, high, totals);
+    else multiply_panels(TS_FLOAT32, product, low, high, totals);
+    for (int64_t row = 0; row < job->rows; row++) {
+        char *target = job->outputs + (row * job->columns + low) * bytes;
+        narrow(target, totals.data + row * totals.row, high - low, dtype);
+    }
+}
+
+TARGET static bool multiply(const ts_product_job *job, ts_threads threads) {
+    Product product = {*job, 0, rounded_up(job->depth, STEP) + 16, 0};
+    threads = threads_for(threads, (double)job->rows * job->depth * job->columns);
+    const int64_t shares = rounded_up(parts_of(job->columns, TASK_COLUMNS), threads.count);
+    product.task_columns = rounded_up(parts_of(job->columns, shares), NARROW_PANEL);
+    const int64_t tasks = parts_of(job->columns, product.task_columns);
+    const int64_t block = parts_of(job->rows, parts_of(job->rows, ROW_BLOCK));
+    const int64_t scratch = 4 * (block + STRIP_DEPTH * job->depth_first) * totals_line(&product);
+    bool has_memory = (product.inputs = allocate(4 * block * product.line));
+    for (int64_t row = 0; has_memory && row < job->rows; row += block) {
+        const int64_t rows = product.job.rows = MIN(block, job->rows - row);
+        product.job.inputs.data = job->inputs.data + row * job->inputs.strides[0];
+        product.job.outputs = job->outputs + row * job->columns * bytes_of(job->inputs.dtype);
+        has_memory =
+            run_tasks(lay_out_inputs, &product, rows, 0, threads_for(threads, rows * job->depth)) &&
+            run_tasks(multiply_columns, &product, tasks, scratch, threads);
+    }
+    free(product.inputs);
+    return has_memory;
+}

@@ -1,0 +1,76 @@
+/* Norms, rotations and activations. A line's last elements take the same path as the others, where
+ * torch computes them with scalar functions that round differently. */
+
+#define TASK_ELEMENTS 16384
+
+INLINE void normalise(float *line, const float *weight, int64_t size, float epsilon, float offset) {
+    Floats squares = splat(0);
+    for (int64_t at = 0; at < size; at += LANES) squares = fused(load(line + at), load(line + at), squares);
+    float sum = 0;
+    for (int lane = 0; lane < LANES; lane++) sum += squares[lane];
+    const float scale = 1 / _mm_sqrt_ss(_mm_set_ss(sum / size + epsilon))[0];
+    for (int64_t at = 0; at < size; at += LANES)
+        store(line + at, load(line + at) * scale * (offset + load(weight + at)));
+}
+
+/* Element i turns with element i + size / 2. */
+INLINE void rotate(float *restrict line, const float *cosines, const float *sines, int64_t size) {
+    float *restrict upper = line + size / 2;
+    for (int64_t at = 0; at < size / 2; at++) {
+        const float x = line[at], y = upper[at];
+        line[at] = x * cosines[at] - y * sines[at];
+        upper[at] = y * cosines[size / 2 + at] + x * sines[size / 2 + at];
+    }
+}
+
+INLINE Floats sigmoid(Floats x) {
+    const Floats decay = exp_of_negative(-magnitude(x));
+    return CHOOSE(x < 0, decay, splat(1)) / (1 + decay);
+}
+
+/* The standard normal distribution function, by Abramowitz and Stegun's 26.2.17, to 1e-7. */
+INLINE Floats normal_below(Floats x) {
+    static const float series[] = {-1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f, 0};
+    const Floats t = 1 / fused(magnitude(x), splat(0.2316419f), splat(1));
+    Floats sum = splat(1.330274429f);
+    UNROLLED for (int term = 0; term < 5; term++) sum = fused(sum, t, splat(series[term]));
+    const Floats tail = 0.3989422804f * exp_of_negative(-0.5f * x * x) * sum;
+    return CHOOSE(x < 0, tail, 1 - tail);
+}
+
+INLINE void map_elements(int64_t function, float *line, const float *operand, int64_t size) {
+    for (int64_t at = 0; at < size; at += LANES) {
+        Floats x = load(line + at);
+        if (function == TS_ADD) x += load(operand + at);
+        else if (function == TS_MULTIPLY) x *= load(operand + at);
+        else if (function == TS_SILU) x *= sigmoid(x);
+        else if (function == TS_GELU) x *= normal_below(x);
+        else x *= sigmoid(1.5957691216f * fused(0.044715f * x * x, x, x));
+        store(line + at, x);
+    }
+}
+
+INLINE int64_t lines_in_task(const ts_rowwise_job *job) { return parts_of(TASK_ELEMENTS, job->size); }
+
+TARGET static void map_lines(const void *given, int64_t index, void *scratch) {
+    const ts_rowwise_job *job = given;
+    const int64_t *counts = job->counts, size = job->size, dtype = job->inputs.dtype;
+    const int64_t each = lines_in_task(job), padded = rounded_up(size, LANES);
+    float *line = scratch, *first = line + padded, *second = first + padded;
+    for (int64_t at = index * each; at < MIN((index + 1) * each, counts[0] * counts[1] * counts[2]); at++) {
+        const int64_t i = at / (counts[1] * counts[2]), j = at / counts[2] % counts[1], k = at % counts[2];
+        widen(line, line_at(job->inputs, i, j, k), size, dtype);
+        if (job->operands[0].data) widen(first, line_at(job->operands[0], i, j, k), size, dtype);
+        if (job->operands[1].data) widen(second, line_at(job->operands[1], i, j, k), size, dtype);
+        if (job->function == TS_RMS_NORM) normalise(line, first, size, job->epsilon, job->offset);
+        else if (job->function == TS_ROTATE) rotate(line, first, second, size);
+        else map_elements(job->function, line, first, size);
+        narrow(job->outputs + at * size * bytes_of(dtype), line, size, dtype);
+    }
+}
+
+TARGET static bool map_rows(const ts_rowwise_job *job, ts_threads threads) {
+    const int64_t lines = job->counts[0] * job->counts[1] * job->counts[2];
+    const int64_t tasks = parts_of(lines, lines_in_task(job)), scratch = 12 * rounded_up(job->size, LANES);
+    return run_tasks(map_lines, job, tasks, scratch, threads_for(threads, (double)lines * job->size));
+}

@@ -1,0 +1,21 @@
+/* Vectors of LANES elements, in the compiler's portable notation. */
+#include "kernels.h"
+
+#define INLINE TARGET static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 12")
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
+
+INLINE int64_t parts_of(int64_t count, int64_t size) { return (count + size - 1) / size; }
+INLINE int64_t rounded_up(int64_t count, int64_t size) { return parts_of(count, size) * size; }
+INLINE int64_t bytes_of(int64_t dtype) { return dtype == TS_FLOAT32 ? 4 : 2; }
+
+INLINE Floats splat(float value) { return value - (Floats){0}; }
+
+/* `where` is the result of a comparison: all ones, or zero. */
+#define CHOOSE(where, yes, no) \
+    ((Floats)(((Words)(where) & (Words)(yes)) | (~(Words)(where) & (Words)(no))))

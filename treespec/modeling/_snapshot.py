@@ -1,0 +1,79 @@
+"""Taking one of transformers' caches back to where it was before a pass that failed."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache, DynamicLayer, StaticLayer
+from transformers.cache_utils import CacheLayerMixin, LinearAttentionCacheLayerMixin
+
+PARTS = Cache, CacheLayerMixin, LinearAttentionCacheLayerMixin
+
+
+class Snapshot:
+    """A pass fills the layers one by one, so an error leaves them with different lengths."""
+
+    def __init__(self, cache: Any) -> None:
+        self._steps: list[Callable[[], Any]] = []
+        self._note(cache)
+
+    def restore(self) -> None:
+        for step in self._steps:
+            step()
+
+    def _note(self, part: Any) -> None:
+        if isinstance(part, Tensor):  # such as a recurrent state, which is written in place
+            self._steps.append(partial(_overwrite, part, part.clone()))
+        elif isinstance(part, list | dict):
+            self._steps.append(partial(_refill, part, part.copy()))
+            for each in part.values() if isinstance(part, dict) else part:
+                self._note(each)
+        elif isinstance(part, PARTS):
+            self._note_attributes(part)
+
+    def _note_attributes(self, part: Any) -> None:
+        own = dict(vars(part))
+        large = {name: own[name] for name in ("keys", "values") if own.get(name) is not None}
+        if type(part) is DynamicLayer and large and own["keys"].ndim == 4:
+            # Its tensors only grow. Holding the old ones would double the cache's memory.
+            self._steps.append(partial(_cut, part, own["keys"].shape[2]))
+            return
+        self._steps.append(partial(_refill, vars(part), own))
+        if isinstance(part, StaticLayer) and part.is_sliding:  # It rolls its keys in place.
+            large = {}
+        elif isinstance(part, StaticLayer):
+            length = torch.as_tensor(part.get_seq_length()).clone()
+            self._steps += [partial(_clear_from, each, length) for each in large.values()]
+        for name in own.keys() - large.keys():
+            self._note(own[name])
+
+
+@contextmanager
+def undone_on_error(cache: Any) -> Iterator[None]:
+    snapshot = Snapshot(cache)
+    try:
+        yield
+    except BaseException:
+        snapshot.restore()
+        raise
+
+
+def _refill(container: Any, contents: Any) -> None:
+    container.clear()
+    (container.update if isinstance(container, dict) else container.extend)(contents)
+
+
+def _cut(layer: Any, length: int) -> None:
+    layer.keys, layer.values = layer.keys[:, :, :length], layer.values[:, :, :length]
+
+
+def _overwrite(tensor: Tensor, values: Tensor) -> None:
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        tensor.copy_(values)
+
+
+def _clear_from(tensor: Tensor, length: Tensor) -> None:
+    _overwrite(tensor[:, :, int(length) :], tensor.new_zeros(()))

@@ -1,0 +1,94 @@
+"""Replacing functions for one thread, for the length of a pass.
+
+While any thread needs it, a dispatcher takes the function's place. In other threads it calls the
+function as before, and when the last pass ends the function is put back.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from threading import Lock, local
+from typing import Any
+
+# It gets the function that it replaces, and then that function's arguments.
+StandIn = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a function is looked up: a class and a name, or a dict and a key."""
+
+    owner: Any = field(compare=False)
+    name: Hashable
+    identity: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "identity", id(self.owner))
+
+    def get(self) -> Any:
+        return (vars(self.owner) if isinstance(self.owner, type) else self.owner).get(self.name)
+
+    def set(self, function: Any) -> None:
+        if isinstance(self.owner, type):
+            setattr(self.owner, str(self.name), function)
+        else:
+            self.owner[self.name] = function
+
+
+class _Thread(local):
+    def __init__(self) -> None:
+        self.stand_ins: dict[str, StandIn] = {}
+
+
+_thread, _lock = _Thread(), Lock()
+_users: defaultdict[Place, set[object]] = defaultdict(set)
+
+
+@contextmanager
+def swapped(stand_ins: dict[Place, StandIn]) -> Iterator[None]:
+    """In this thread, those stand-ins are called in place of the functions."""
+    outer, user = _thread.stand_ins, object()
+
+    def restore() -> None:
+        _thread.stand_ins = outer
+        with _lock:
+            for place in stand_ins:
+                _users[place].discard(user)
+                if not _users[place]:
+                    if (found := place.get()) is not (own := original(found)):
+                        place.set(own)
+                    del _users[place]
+
+    try:
+        _thread.stand_ins = outer | {_key(place): each for place, each in stand_ins.items()}
+        with _lock:
+            for place in stand_ins:
+                _users[place].add(user)
+                if (own := place.get()) is not None and original(own) is own:
+                    place.set(_dispatcher(_key(place), own))
+        yield
+        restore()
+    except BaseException:  # Not `finally`, since Ctrl-C may come while they are restored.
+        restore()
+        raise
+
+
+def original(function: Any) -> Any:
+    """The function itself, even while another thread has it swapped."""
+    is_ours = getattr(function, "__globals__", None) is globals()
+    return function.__wrapped__ if is_ours else function
+
+
+def _key(place: Place) -> str:
+    return f"{place.identity}.{place.name}"
+
+
+def _dispatcher(key: str, own: Any) -> Any:
+    def dispatch(*arguments: Any, **options: Any) -> Any:
+        if (stand_in := _thread.stand_ins.get(key)) is None:
+            return own(*arguments, **options)
+        return stand_in(own, *arguments, **options)
+
+    dispatch.__wrapped__ = own  # type: ignore[attr-defined]
+    return dispatch

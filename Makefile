@@ -96,6 +96,8 @@ bench: dev
 
 bench-model: dev
 	$(BIN)/python -m bench.end_to_end
+	$(BIN)/python -m bench.end_to_end --dtype float32
+	$(BIN)/python -m bench.kernels
 	$(BIN)/python -m bench.decoding
 	$(BIN)/python -m bench.hybrids
 	$(BIN)/python -m bench.media

@@ -4,7 +4,7 @@ import argparse
 from pydoc_data.topics import topics
 
 from bench.end_to_end import equal_runs
-from bench.models import SMALL_MODEL, is_grounded, load, prompts, text_of
+from bench.models import SMALL_MODEL, is_grounded, load_prepacked, prompts, text_of
 from treespec.cli._bench._measure import stock, trees
 from treespec.cli._bench._report import rivals, speedup, tokens_per_pass, total
 
@@ -35,7 +35,7 @@ def main():
     parser.add_argument("--work", nargs="+", choices=WORK, default=list(WORK))
     options = parser.parse_args()
 
-    model, tokenizer = load(options.model, True)
+    model, tokenizer = load_prepacked(options.model)
     sides = {"plain": stock(model), "treespec": trees(model), "one row": trees(model, nodes=0)}
     for work in options.work:
         batches = WORK[work](prompts(options.prompts), tokenizer)

@@ -2,35 +2,46 @@
 
 import argparse
 
+import torch
+
 from bench.models import MODEL, is_grounded, load, prompts
 from treespec import TreeShape, drafters
-from treespec.cli._bench._measure import measure, stock, trees
-from treespec.cli._bench._report import OURS, PLAIN, rivals, speedup, tokens_per_pass
-
-LOOKUP_SETTINGS = [(2, 2), (5, 2), (8, 2), (8, 3), (11, 3)]  # tokens, longest n-gram
+from treespec.cli._bench._measure import LOOKUP, measure, stock, trees
+from treespec.cli._bench._report import OURS, PLAIN, rivals, speedup, tokens_per_pass, total
 
 
-def sides_for(model, unpacked):
-    lookups = {
-        f"lookup {tokens}/{ngram}": stock(
-            model, prompt_lookup_num_tokens=tokens, max_matching_ngram_size=ngram
-        )
-        for tokens, ngram in LOOKUP_SETTINGS
-    }
+def optional_sides(model):
     return {
-        PLAIN: stock(model),
-        OURS: trees(model),
-        **lookups,
-        "treespec, kept drafter": trees(model, drafter=drafters.Merged()),
-        "tree of 8 nodes": trees(model, nodes=8),
-        "chain of 8 nodes": trees(model, shape=TreeShape([1] * 8, max_nodes=8)),
-        "plain, stock weights": stock(unpacked),
-        "treespec, stock weights": trees(unpacked),
+        "lookup": stock(model, **LOOKUP),
+        "kept drafter": trees(model, drafter=drafters.Merged()),
+        "tree of 8": trees(model, nodes=8),
+        "chain of 8": trees(model, shape=TreeShape([1] * 8, max_nodes=8)),
     }
+
+
+def llama_cpp(path, end_token):
+    """A side that decodes greedily from the same tokens, on as many threads as torch uses."""
+    from llama_cpp import Llama
+
+    threads = torch.get_num_threads()
+    model = Llama(path, n_ctx=4096, n_threads=threads, n_threads_batch=threads, verbose=False)
+
+    def decode(inputs, _, streamer=None, max_new_tokens=0, **options):
+        text = inputs["input_ids"][0].tolist()
+        limit, put = len(text) + max_new_tokens, streamer.put if streamer else lambda _: None
+        put(inputs["input_ids"])
+        model.reset()  # It would reuse the last prompt's prefix, which no other side can.
+        for token in model.generate(list(text), temp=0):
+            text.append(token)
+            put(torch.tensor([token]))
+            if token == end_token or len(text) == limit:
+                return torch.tensor([text])
+
+    return decode
 
 
 def equal_runs(*arguments):
-    """`measure`'s runs, which must all give plain decoding's text."""
+    """`measure`'s runs, which must all give plain decoding's text. That needs float32."""
     runs = measure(*arguments)
     if wrong := next((run for run in runs if not run.equal), None):
         raise SystemExit(f"{wrong.side} gave another text for {wrong.prompt}")
@@ -41,12 +52,17 @@ def print_sides(runs):
     grounded = [run for run in runs if is_grounded(run)]
     groups = {"chat": [run for run in runs if not is_grounded(run)], "grounded": grounded}
     groups = {name: own for name, own in (groups | {"all": runs}).items() if own}
-    print(f"{'tokens a pass, and speed-up':32}" + "".join(f"{name:>16}" for name in groups))
+    print("Tokens a pass, speed-up, and speed-up from the first token")
+    print(" " * 32 + "".join(f"{name:>23}" for name in groups))
     for side in rivals(runs):
         cells = (
-            f"{tokens_per_pass(g, side):9.2f}{speedup(g, side):6.2f}x" for g in groups.values()
+            f"{tokens_per_pass(g, side):9.2f}"
+            f"{speedup(g, side):6.2f}x{speedup(g, side, prefill=False):6.2f}x"
+            for g in groups.values()
         )
-        print(f"{side:32}{''.join(cells)}")
+        print(f"{side:32}{''.join(cells)}  {total(runs, side, 'equal'):.0f} texts equal plain's")
+    rate = total(runs, PLAIN, "decode_tokens") / total(runs, PLAIN, "decode_seconds")
+    print(f"From the first token, plain decoding gives {rate:.1f} tokens a second.")
 
 
 def print_shares(runs):
@@ -64,14 +80,18 @@ def main():
     parser.add_argument("--prompts", choices=["report", "tune"], default="report")
     parser.add_argument("--every", type=int, default=1, help="take every n-th prompt")
     parser.add_argument("--tokens", type=int, default=96)
-    parser.add_argument("--sides", nargs="+", help="run only these beside plain and treespec")
+    parser.add_argument("--dtype", default="auto")
+    parser.add_argument("--gguf", help="the same weights for llama.cpp, which then runs too")
+    parser.add_argument("--sides", nargs="+", default=[], choices=optional_sides(None))
     options = parser.parse_args()
 
-    (model, tokenizer), (unpacked, _) = load(options.model, True), load(options.model, False)
-    chosen, sides = prompts(options.prompts)[:: options.every], sides_for(model, unpacked)
-    if options.sides:
-        sides = {name: sides[name] for name in (PLAIN, OURS, *options.sides)}
-    runs = equal_runs(sides, [[prompt] for prompt in chosen], tokenizer, options.tokens)
+    model, tokenizer = load(options.model, options.dtype)
+    sides = {PLAIN: stock(model), OURS: trees(model), "kernels alone": trees(model, nodes=0)}
+    sides |= {name: optional_sides(model)[name] for name in options.sides}
+    if options.gguf:
+        sides["llama.cpp"] = llama_cpp(options.gguf, tokenizer.eos_token_id)
+    chosen = prompts(options.prompts)[:: options.every]
+    runs = measure(sides, [[prompt] for prompt in chosen], tokenizer, options.tokens)
     print_sides(runs)
     print_shares(runs)
 

@@ -33,7 +33,7 @@ class Recording:
 
 
 def record(name):
-    model, tokenizer = load(name, prepacked=True)
+    model, tokenizer = load(name, "float32")
     for prompt in tqdm(prompts("tune"), name):
         recording, inputs = Recording(), encode(tokenizer, [prompt])
         treespec.hf.generate(model, **inputs, drafter=recording, nodes=7, max_new_tokens=128)

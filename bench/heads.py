@@ -4,7 +4,7 @@ import argparse
 
 import treespec.hf
 from bench.end_to_end import equal_runs, print_sides
-from bench.models import SMALL_MODEL, is_grounded, load, prompts
+from bench.models import SMALL_MODEL, is_grounded, load_prepacked, prompts
 from treespec import TreeShape
 from treespec.cli._bench._measure import stock, trees
 
@@ -36,7 +36,7 @@ def main():
     parser.add_argument("--tokens", type=int, default=96)
     options = parser.parse_args()
 
-    model, tokenizer = load(options.model, True)
+    model, tokenizer = load_prepacked(options.model)
     grounded = list(filter(is_grounded, prompts("report")))
     chosen = prompts("tune") if options.tune else prompts("chat") + grounded
     sides = sides_for(model, options.folder)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import treespec.hf
 from treespec.cli import _models
 from treespec.cli._bench._prompts import BUILT_IN, read_prompts
 
@@ -14,6 +15,12 @@ SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def load(name, dtype="auto"):
     model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
     return model, AutoTokenizer.from_pretrained(name, padding_side="left")
+
+
+def load_prepacked(name):
+    """In float32 and with our product on both sides, so that a ratio shows the loop alone."""
+    model, tokenizer = load(name, "float32")
+    return treespec.hf.prepack(model), tokenizer
 
 
 def prompts(purpose):

@@ -17,7 +17,7 @@ from tests.hf.tiny import PROMPT
 from treespec.cli import main
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(python|pycon|console|sh)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 pytestmark = pytest.mark.large
 

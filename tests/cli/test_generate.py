@@ -8,6 +8,7 @@ import pytest
 
 from tests.heads.test_decoding import TINY
 from tests.hf import tiny
+from treespec import hf
 
 PROMPT = "abcabcabd"
 
@@ -81,6 +82,7 @@ def test_a_trained_head(cli, tmp_path):
     target = shutil.copytree(TINY / "target", tmp_path / "target")
     tiny.tokenizer().save_pretrained(target)
     words = "generate", PROMPT, "--model", target, "--max-new-tokens", 40, "--shape", "2,2,1"
+    words += "--dtype", "float32"
     results = [cli(*words, "--compare", *own) for own in ([], ["--drafter", TINY / "eagle3"])]
     assert [each.status for each in results] == [0, 0]
     lookup, head = (int(re.search(r"in (\d+) passes", each.err)[1]) for each in results)
@@ -92,3 +94,12 @@ def test_a_trained_head(cli, tmp_path):
 def test_a_released_abbreviation_still_means_the_draft_model(generate, answer, folder):
     status, out, err = generate(PROMPT, "--draft", folder, "--shape", "1,1")
     assert (status, out, "in 14 passes" in err) == (0, answer, True)
+
+
+@pytest.mark.parametrize(("dtype", "status"), [("float32", 1), ("bfloat16", 0)])
+def test_a_text_that_differs_fails_only_in_float32(generate, monkeypatch, dtype, status):
+    right = hf.generate
+    monkeypatch.setattr(hf, "generate", lambda *a, **k: right(*a, **k).flip(1))
+    outcome = generate(PROMPT, "--compare", "--dtype", dtype)
+    assert outcome.status == status
+    assert ("NOT equal" if status else "near-tied") in outcome.err

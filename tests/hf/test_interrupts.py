@@ -112,7 +112,7 @@ def test_half_way_through_a_pass(kind, hooked, passes, monkeypatch):
     monkeypatch.undo()
     length, expected = cache.get_seq_length(), hf.DynamicCache(config=model.config)
     assert length >= (20 if passes else 9)
-    model.generate(text[:, :length], max_new_tokens=1, **{CACHE: expected})
+    model(text[:, :length], **{CACHE: expected})
     assert_same_cache(cache, expected, families.ROUNDING)
 
 

@@ -123,11 +123,12 @@ def check_nan(kind, attention=None, own=(), **options):
     ("kind", "attention"),
     [("llama", None), ("olmo2", "eager"), ("bloom", None), ("qwen3_5_text", None)],
 )
-@pytest.mark.parametrize("options", [{}, {"output_logits": True}, {"do_sample": True, "top_k": 4}])
+@pytest.mark.parametrize("options", [{}, {"output_logits": True, "do_sample": True, "top_k": 4}])
 def test_a_rejected_rows_nan_reaches_no_other_row(kind, attention, options):
     check_nan(kind, attention, **options)
 
 
+@pytest.mark.filterwarnings("error:treespec decodes")
 def test_a_nan_in_a_graph(monkeypatch):
     replay.install(monkeypatch)
     check_nan("olmo2", "eager", {"cuda_graph": True})

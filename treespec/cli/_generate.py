@@ -131,9 +131,10 @@ def run(options: Namespace) -> int:
     report(
         f"plain decoding: {rate:.1f} tokens a second; speed-up {stats.tokens / seconds / rate:.2f}x"
     )
+    if not same and model.dtype != torch.float32:
+        report(f"the text differs, as it may: {_models.ROUNDING_NOTE}")
+        return 0
     report("the text is equal" if same else "the text is NOT equal")
-    if not same and options.dtype != "float32":
-        report(f"in {options.dtype}, near-tied logits may fall either way; float32 is the test")
     return 0 if same else 1
 
 

@@ -8,6 +8,7 @@ MODEL_HELP = "a hub name or a folder"
 DRAFTER_HELP = "a trained head's hub name or folder, or mtp for the model's own"
 DRAFT_MODEL_HELP = "draft with this smaller model, which has the same tokenizer"
 RAW_HELP = "continue the text, without the chat template"
+ROUNDING_NOTE = "in half precision, rounding decides near-tied tokens. Compare with --dtype float32"
 
 
 def add_device_arguments(parser: ArgumentParser) -> None:

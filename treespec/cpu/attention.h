@@ -1,8 +1,8 @@
 /* Tree attention, in which a row adds its keys in the order of their slots.
  *
  * A task takes the queries of one request and one KV head, one to a lane. So scores, their maximum
- * and their sum never cross lanes. A hidden key gets a weight of exactly zero, which changes no sum,
- * and so a row's result depends only on the keys that it sees and on their order.
+ * and their sum never cross lanes. A hidden key gets a weight of exactly zero, which changes no
+ * sum, and so a row's result depends only on the keys that it sees and on their order.
  */
 #include <math.h>
 
@@ -10,7 +10,9 @@
 
 typedef struct {
     ts_attention_job job;
-    int64_t group, lanes, tiles; /* query heads for a KV head; queries in a task; tasks for a head */
+    int64_t group; /* query heads for a KV head */
+    int64_t lanes; /* queries in a task */
+    int64_t tiles; /* tasks for a head */
     int64_t key_line, value_line;
 } Attention;
 
@@ -90,7 +92,8 @@ TARGET static void score(const Attention *attention, const Queries *own) {
     memset(own->queries, 0, 4 * job->key_dim * lanes);
     for (int64_t lane = 0; lane < own->count; lane++) {
         const int64_t row = job->starts[own->request] + (own->first + lane) / attention->group;
-        const int64_t head = own->kv_head * attention->group + (own->first + lane) % attention->group;
+        const int64_t head =
+            own->kv_head * attention->group + (own->first + lane) % attention->group;
         widen(own->block, line_of_row(job, job->query, row, head), job->key_dim, job->query.dtype);
         for (int64_t at = 0; at < job->key_dim; at++)
             own->queries[at * lanes + lane] = own->block[at] * job->scale;
@@ -103,7 +106,8 @@ TARGET static void score(const Attention *attention, const Queries *own) {
         for (int64_t at = 0; at < count; at += step) {
             const Matrix keys = {own->block + at * line, line, 1};
             const Matrix scores = {own->scores + (slot - own->low + at) * lanes, lanes, 1};
-            if (lanes == STRIP) multiply_strip(STRIP_ROWS, 2, false, keys, queries, scores, job->key_dim);
+            if (lanes == STRIP)
+                multiply_strip(STRIP_ROWS, 2, false, keys, queries, scores, job->key_dim);
             else multiply_strip(2 * STRIP_ROWS, 1, false, keys, queries, scores, job->key_dim);
         }
     }
@@ -182,7 +186,8 @@ INLINE int64_t divide_scratch(const Attention *attention, uintptr_t scratch, Que
     const int64_t lanes = attention->lanes, slots = attention->job.slots + KEY_BLOCK;
     const uintptr_t start = scratch;
     own->block = (float *)scratch;
-    own->queries = (float *)(scratch += 4 * KEY_BLOCK * MAX(attention->key_line, attention->value_line));
+    own->queries =
+        (float *)(scratch += 4 * KEY_BLOCK * MAX(attention->key_line, attention->value_line));
     own->mixed = (float *)(scratch += 4 * attention->key_line * lanes);
     own->scores = (float *)(scratch += 4 * attention->value_line * lanes);
     own->seen = (uint32_t *)(scratch += 4 * slots * lanes);
@@ -210,11 +215,13 @@ TARGET static void attend_queries(const void *given, int64_t index, void *scratc
     mix(attention, &own, totals);
     for (int64_t lane = 0; lane < own.count; lane++) {
         const int64_t query = own.first + lane, dtype = job->query.dtype;
-        const int64_t line = (start + query / group) * job->heads + own.kv_head * group + query % group;
+        const int64_t line =
+            (start + query / group) * job->heads + own.kv_head * group + query % group;
         float *mixed = own.mixed + lane * attention->value_line;
         const float scale = totals[lane] == 0 ? 0 : 1 / totals[lane];
         for (int64_t at = 0; at < attention->value_line; at++) mixed[at] *= scale;
-        narrow(job->outputs + line * job->value_dim * bytes_of(dtype), mixed, job->value_dim, dtype);
+        narrow(job->outputs + line * job->value_dim * bytes_of(dtype), mixed, job->value_dim,
+               dtype);
     }
 }
 
@@ -253,5 +260,6 @@ TARGET static bool attend(const ts_attention_job *job, ts_threads threads) {
     memset(job->outputs + real * row_bytes, 0, (job->rows - real) * row_bytes);
     Queries unused;
     const int64_t tasks = job->requests * job->kv_heads * attention.tiles;
-    return run_tasks(attend_queries, &attention, tasks, divide_scratch(&attention, 0, &unused), threads);
+    return run_tasks(attend_queries, &attention, tasks, divide_scratch(&attention, 0, &unused),
+                     threads);
 }

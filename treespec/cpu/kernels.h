@@ -30,7 +30,7 @@ typedef struct {
 typedef struct {
     ts_array query;        /* [..][heads][span][key_dim] */
     ts_array keys, values; /* [requests][kv_heads][slots][key_dim or value_dim] */
-    ts_array new_keys, new_values; /* the rows' own, laid out as the query; null if cached already */
+    ts_array new_keys, new_values; /* the rows' own, laid out as the query; null if cached */
     char *outputs;                 /* [rows][heads][value_dim] */
     const int64_t *starts;         /* [requests + 1]: each request's first row */
     const int64_t *past, *first;   /* [requests]: its root's slot, and its first real slot */

@@ -21,15 +21,16 @@ typedef struct {
 
 TARGET static void project(Layer *layer, int which, const char *inputs, char *outputs) {
     ts_product_job product = layer->job->products[which];
-    product.inputs = (ts_array){(char *)inputs, {product.depth * bytes_of(layer->dtype)}, layer->dtype};
+    product.inputs =
+        (ts_array){(char *)inputs, {product.depth * bytes_of(layer->dtype)}, layer->dtype};
     product.rows = layer->rows;
     product.outputs = outputs;
     layer->has_memory &= multiply(&product, layer->threads);
 }
 
 /* `step` has the function and its operands. The outputs may be the inputs. */
-TARGET static void apply(
-    Layer *layer, ts_rowwise_job step, const char *inputs, int64_t heads, int64_t size, char *outputs) {
+TARGET static void apply(Layer *layer, ts_rowwise_job step, const char *inputs, int64_t heads,
+                         int64_t size, char *outputs) {
     step.inputs = by_row(inputs, heads, size, layer->dtype);
     step.counts[0] = 1, step.counts[1] = layer->rows, step.counts[2] = heads;
     step.size = size;
@@ -38,8 +39,10 @@ TARGET static void apply(
 }
 
 /* outputs = function(outputs, operand) */
-INLINE void combine(Layer *layer, int64_t function, const char *operand, int64_t size, char *outputs) {
-    const ts_rowwise_job step = {.function = function, .operands = {by_row(operand, 1, size, layer->dtype)}};
+INLINE void combine(Layer *layer, int64_t function, const char *operand, int64_t size,
+                    char *outputs) {
+    const ts_rowwise_job step = {.function = function,
+                                 .operands = {by_row(operand, 1, size, layer->dtype)}};
     apply(layer, step, outputs, 1, size, outputs);
 }
 
@@ -52,7 +55,8 @@ TARGET static bool run_layer(const ts_layer_job *job, ts_threads threads) {
     char *const normed = allocate(5 * bytes);
     if (!normed) return false;
     char *const query = normed + bytes, *const key = query + bytes, *const value = key + bytes;
-    char *const mixed = value + bytes, *const gate = query, *const up = key, *const residual = value;
+    char *const mixed = value + bytes, *const gate = query, *const up = key,
+                *const residual = value;
 
     apply(&layer, job->norms[TS_BEFORE_ATTENTION], job->inputs, 1, size, normed);
     project(&layer, TS_QUERY, normed, query);

@@ -1,7 +1,8 @@
 /* What the kernels share: lines of any float type as float32, exp, and a small matrix product. */
 
 INLINE char *line_at(ts_array array, int64_t first, int64_t second, int64_t third) {
-    return array.data + first * array.strides[0] + second * array.strides[1] + third * array.strides[2];
+    return array.data + first * array.strides[0] + second * array.strides[1] +
+           third * array.strides[2];
 }
 
 INLINE Floats load(const void *source) {
@@ -52,7 +53,8 @@ INLINE void widen(float *target, const char *source, int64_t count, int64_t dtyp
 INLINE void narrow(char *target, const float *source, int64_t count, int64_t dtype) {
     const int64_t bytes = bytes_of(dtype);
     int64_t at = 0;
-    for (; at + LANES <= count; at += LANES) store_as(target + at * bytes, load(source + at), dtype);
+    for (; at + LANES <= count; at += LANES)
+        store_as(target + at * bytes, load(source + at), dtype);
     if (at == count) return;
     char tail[4 * LANES];
     store_as(tail, load(source + at), dtype);
@@ -63,7 +65,8 @@ INLINE void narrow(char *target, const float *source, int64_t count, int64_t dty
 INLINE Floats exp_of_negative(Floats x) {
     const Floats rounder = splat(0x1.8p23f); /* Adding this leaves an integer in the low bits. */
     const Floats shifted = fused(x, splat(0x1.715476p0f), rounder), power = shifted - rounder;
-    const Floats rest = fused(power, splat(-0x1.7f7d1cp-20f), fused(power, splat(-0x1.62e4p-1f), x));
+    const Floats rest =
+        fused(power, splat(-0x1.7f7d1cp-20f), fused(power, splat(-0x1.62e4p-1f), x));
     static const float series[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f};
     Floats sum = splat(1.f / 5040);
     UNROLLED for (int term = 0; term < 7; term++) sum = fused(sum, rest, splat(series[term]));
@@ -82,8 +85,9 @@ typedef struct {
 #define STRIP (2 * LANES)
 #define STRIP_ROWS 6
 
-/* c = a b, or c += a b if `adds`, over `vectors` vectors of the contiguous rows of b and c. Each sum
- * takes its terms in order. The first three arguments are constants, so the sums stay in registers. */
+/* c = a b, or c += a b if `adds`, over `vectors` vectors of the contiguous rows of b and c. Each
+ * sum takes its terms in order. The first three arguments are constants, so the sums stay in
+ * registers. */
 INLINE void multiply_strip(
     int rows, int vectors, bool adds, Matrix a, Matrix b, Matrix c, int64_t depth) {
     Floats sums[2 * STRIP_ROWS][2], line[2];
@@ -94,11 +98,13 @@ INLINE void multiply_strip(
         UNROLLED for (int v = 0; v < vectors; v++) line[v] = load(b.data + k * b.row + v * LANES);
         UNROLLED for (int r = 0; r < rows; r++) {
             const Floats factor = splat(a.data[r * a.row + k * a.column]);
-            UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = add_product(sums[r][v], factor, line[v]);
+            UNROLLED for (int v = 0; v < vectors; v++)
+                sums[r][v] = add_product(sums[r][v], factor, line[v]);
         }
     }
     UNROLLED for (int r = 0; r < rows; r++)
-        UNROLLED for (int v = 0; v < vectors; v++) store(c.data + r * c.row + v * LANES, sums[r][v]);
+        UNROLLED for (int v = 0; v < vectors; v++)
+            store(c.data + r * c.row + v * LANES, sums[r][v]);
 }
 
 /* c += a b, for `columns` that are a multiple of STRIP. */

@@ -1,8 +1,9 @@
 /* Rows times a layer's own weights, which are read where they lie.
  *
- * A thread multiplies a panel of a few columns by all rows while it fetches the next panel, so a few
- * rows take no longer than reading the weights. An output is a sum over blocks of the depth. Within
- * a block each lane adds its own terms in order, and the lanes are then added in a fixed pattern.
+ * A thread multiplies a panel of a few columns by all rows while it fetches the next panel, so a
+ * few rows take no longer than reading the weights. An output is a sum over blocks of the depth.
+ * Within a block each lane adds its own terms in order, and the lanes are then added in a fixed
+ * pattern.
  */
 
 #define STEP (2 * LANES) /* of the depth: one vector of half-precision weights */
@@ -111,7 +112,8 @@ INLINE void multiply_tile(int rows, int64_t dtype, Tile tile) {
             _mm256_hadd_ps(folded(sums[r][0]), folded(sums[r][1])),
             _mm256_hadd_ps(folded(sums[r][2]), folded(sums[r][3])));
         const __m128 whole = _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
-        UNROLLED for (int c = 0; c < TILE_COLUMNS; c++) tile.totals[r * tile.totals_line + c] += whole[c];
+        UNROLLED for (int c = 0; c < TILE_COLUMNS; c++)
+            tile.totals[r * tile.totals_line + c] += whole[c];
     }
 }
 
@@ -133,8 +135,9 @@ INLINE void multiply_panels(
             for (int64_t start = 0; start < job->depth; start += block) {
                 tile.depth = MIN(block, job->depth - start);
                 tile.inputs = product->inputs + row * tile.line + (start >> in_pairs(dtype));
-                for (int64_t column = first; column < MIN(high, first + panel); column += TILE_COLUMNS) {
-                    /* Past the last column, a tile repeats that one, and its sums are never read. */
+                for (int64_t column = first; column < MIN(high, first + panel);
+                     column += TILE_COLUMNS) {
+                    /* Past the last column, a tile repeats that one, and its sums go unread. */
                     UNROLLED for (int c = 0; c < TILE_COLUMNS; c++)
                         tile.weights[c] =
                             job->weights.data + MIN(column + c, high - 1) * stride + start * bytes;
@@ -149,7 +152,7 @@ INLINE void multiply_panels(
     }
 }
 
-/* The same for [depth][columns], as GPT-2 stores its weights. `lines` has room for a few of them. */
+/* The same for [depth][columns], as GPT-2 stores its weights. `lines` has room for a few. */
 TARGET static void multiply_strips(
     const Product *product, int64_t low, int64_t high, Matrix totals, Matrix lines) {
     const ts_product_job *job = &product->job;

@@ -5,7 +5,8 @@
 
 INLINE void normalise(float *line, const float *weight, int64_t size, float epsilon, float offset) {
     Floats squares = splat(0);
-    for (int64_t at = 0; at < size; at += LANES) squares = fused(load(line + at), load(line + at), squares);
+    for (int64_t at = 0; at < size; at += LANES)
+        squares = fused(load(line + at), load(line + at), squares);
     float sum = 0;
     for (int lane = 0; lane < LANES; lane++) sum += squares[lane];
     const float scale = 1 / _mm_sqrt_ss(_mm_set_ss(sum / size + epsilon))[0];
@@ -50,15 +51,19 @@ INLINE void map_elements(int64_t function, float *line, const float *operand, in
     }
 }
 
-INLINE int64_t lines_in_task(const ts_rowwise_job *job) { return parts_of(TASK_ELEMENTS, job->size); }
+INLINE int64_t lines_in_task(const ts_rowwise_job *job) {
+    return parts_of(TASK_ELEMENTS, job->size);
+}
 
 TARGET static void map_lines(const void *given, int64_t index, void *scratch) {
     const ts_rowwise_job *job = given;
     const int64_t *counts = job->counts, size = job->size, dtype = job->inputs.dtype;
     const int64_t each = lines_in_task(job), padded = rounded_up(size, LANES);
     float *line = scratch, *first = line + padded, *second = first + padded;
-    for (int64_t at = index * each; at < MIN((index + 1) * each, counts[0] * counts[1] * counts[2]); at++) {
-        const int64_t i = at / (counts[1] * counts[2]), j = at / counts[2] % counts[1], k = at % counts[2];
+    for (int64_t at = index * each; at < MIN((index + 1) * each, counts[0] * counts[1] * counts[2]);
+         at++) {
+        const int64_t i = at / (counts[1] * counts[2]), j = at / counts[2] % counts[1],
+                      k = at % counts[2];
         widen(line, line_at(job->inputs, i, j, k), size, dtype);
         if (job->operands[0].data) widen(first, line_at(job->operands[0], i, j, k), size, dtype);
         if (job->operands[1].data) widen(second, line_at(job->operands[1], i, j, k), size, dtype);
@@ -71,6 +76,8 @@ TARGET static void map_lines(const void *given, int64_t index, void *scratch) {
 
 TARGET static bool map_rows(const ts_rowwise_job *job, ts_threads threads) {
     const int64_t lines = job->counts[0] * job->counts[1] * job->counts[2];
-    const int64_t tasks = parts_of(lines, lines_in_task(job)), scratch = 12 * rounded_up(job->size, LANES);
-    return run_tasks(map_lines, job, tasks, scratch, threads_for(threads, (double)lines * job->size));
+    const int64_t tasks = parts_of(lines, lines_in_task(job)),
+                  scratch = 12 * rounded_up(job->size, LANES);
+    return run_tasks(map_lines, job, tasks, scratch,
+                     threads_for(threads, (double)lines * job->size));
 }

@@ -170,7 +170,8 @@ def _agree(found: Tensor, expected: Tensor) -> bool:
     if not found.is_floating_point():
         return torch.equal(found, expected)
     found, expected, rounding = found.float(), expected.float(), torch.finfo(found.dtype).eps
-    gap = (found - expected).masked_fill_(found == expected, 0).norm()
+    same = (found == expected) | (found.isnan() & expected.isnan())
+    gap = (found - expected).masked_fill_(same, 0).norm()
     return bool(gap <= max(1e-4, 2 * rounding) * expected.nan_to_num(0, 0, 0).norm())
 
 

@@ -133,7 +133,7 @@ class Prepacked:
         self.module = module
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
-        kind = type(self.module)
+        kind: Any = type(self.module)
         if torch.compiler.is_compiling() or (kernel := kernel_for(kind)) is None:
             return kind.forward(self.module, *inputs, **options)
         return run_or_fall_back(kernel, kind.forward, self.module, *inputs, **options)
@@ -153,9 +153,7 @@ def _parts_of(layer: Any) -> tuple[Any, ...] | None:
     products += [mlp.gate_proj, mlp.up_proj, mlp.down_proj]
     norms = [layer.input_layernorm, layer.post_attention_layernorm]
     norms += [attention.q_norm, attention.k_norm] if hasattr(attention, "q_norm") else []
-    if type(mlp.act_fn) not in ACTIVATIONS or not all(
-        kernel_for(type(each)) for each in products + norms
-    ):
+    if type(mlp.act_fn) not in ACTIVATIONS or not all(map(kernel_for, map(type, products + norms))):
         return None
     return (
         [(each.weight, each.bias) for each in products],

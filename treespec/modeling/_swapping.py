@@ -5,7 +5,7 @@ function as before, and when the last pass ends the function is put back.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from threading import Lock, local
@@ -20,7 +20,7 @@ class Place:
     """Where a function is looked up: a class and a name, or a dict and a key."""
 
     owner: Any = field(compare=False)
-    name: Hashable
+    name: Any
     identity: int = field(init=False)
 
     def __post_init__(self) -> None:

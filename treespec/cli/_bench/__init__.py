@@ -60,7 +60,7 @@ def run(options: Namespace) -> int:
     write_files(files)
     differing = {each.prompt: None for each in runs if each.side == _report.OURS and not each.equal}
     if differing and setup["dtype"] != "float32":
-        print(f"\nIn {setup['dtype']}, near-tied logits may fall either way; float32 is the test.")
+        print(f"\nSome texts differ, as they may: {_models.ROUNDING_NOTE}.")
     elif differing:
         print(f"\nThe text is NOT equal for {', '.join(differing)}.")
         return 1

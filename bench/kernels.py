@@ -1,0 +1,70 @@
+"""The CPU's kernels against their floors: ``python -m bench.kernels``."""
+
+import argparse
+from pydoc_data.topics import topics
+from statistics import median
+from time import perf_counter
+
+import torch
+
+import treespec.hf
+from bench.models import MODEL, load
+from treespec.cpu import _kernels
+
+PROMPT_TOKENS = 1000
+
+
+def alternate(sides, rounds):
+    """Each side's median seconds."""
+    times = [[] for _ in sides]
+    for _ in range(rounds):
+        for side, own in zip(sides, times, strict=True):
+            start = perf_counter()
+            side()
+            own.append(perf_counter() - start)
+    return [median(own) for own in times]
+
+
+def products(model):
+    """All of a pass's products for one row, and the fastest read of their weights in torch."""
+    weights = [each.weight for each in model.modules() if isinstance(each, torch.nn.Linear)]
+    rows = [torch.ones(1, each.shape[1], dtype=each.dtype) for each in weights]
+    words = [each.detach().view(-1).view(torch.float32) for each in weights]
+    whole = torch.cat(words)
+    ours, *reads = alternate(
+        [
+            lambda: [_kernels.multiply(*pair, None) for pair in zip(rows, weights, strict=True)],
+            lambda: [each.sum() for each in words],
+            whole.sum,
+        ],
+        rounds=30,
+    )
+    return ours, min(reads)
+
+
+def first_token(model, tokenizer):
+    prompt = tokenizer(topics["specialnames"], return_tensors="pt").input_ids[:, :PROMPT_TOKENS]
+    options = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": 1}
+    ours, stock = treespec.hf.generate, type(model).generate
+    return alternate([lambda f=f: f(model, prompt, **options) for f in (ours, stock)], rounds=3)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float32"])
+    options = parser.parse_args()
+
+    for dtype in options.dtypes:
+        model, tokenizer = load(options.model, dtype)
+        with torch.no_grad():
+            timed = {"one row's products, and a read": products(model)}
+        timed[f"the first token after {PROMPT_TOKENS}, and stock's"] = first_token(model, tokenizer)
+        for name, (ours, floor) in timed.items():
+            print(
+                f"{dtype}, {name}: {ours * 1e3:.1f} ms, {floor * 1e3:.1f} ms, {ours / floor:.2f}x"
+            )
+
+
+if __name__ == "__main__":
+    main()

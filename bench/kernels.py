@@ -43,7 +43,8 @@ def products(model):
 
 
 def first_token(model, tokenizer):
-    prompt = tokenizer(topics["specialnames"], return_tensors="pt").input_ids[:, :PROMPT_TOKENS]
+    cut = {"truncation": True, "max_length": PROMPT_TOKENS}
+    prompt = tokenizer(topics["specialnames"], return_tensors="pt", **cut).input_ids
     options = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": 1}
     ours, stock = treespec.hf.generate, type(model).generate
     return alternate([lambda f=f: f(model, prompt, **options) for f in (ours, stock)], rounds=3)

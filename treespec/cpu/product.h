@@ -1,9 +1,12 @@
 /* Rows times a layer's own weights, which are read where they lie.
  *
  * A thread multiplies a panel of a few columns by all rows while it fetches the next panel, so a
- * few rows take no longer than reading the weights. An output is a sum over blocks of the depth.
- * Within a block each lane adds its own terms in order, and the lanes are then added in a fixed
- * pattern.
+ * few rows take no longer than reading the weights. For so few, a tile's columns lie far apart:
+ * each then belongs to one long sequential stream, which memory serves fastest. More rows are bound
+ * by arithmetic, and take adjacent columns, which need fewer instructions to fetch.
+ *
+ * An output is a sum over blocks of the depth. Within a block each lane adds its own terms in
+ * order, and the lanes are then added in a fixed pattern.
  */
 
 #define STEP (2 * LANES) /* of the depth: one vector of half-precision weights */
@@ -15,6 +18,7 @@
 #define NARROW_PANEL (2 * TILE_COLUMNS)
 #define PANEL_BYTES 131072
 #define FEW_ROWS 32
+#define STREAMED_ROWS 8
 #define STRIP_DEPTH 16
 
 typedef struct {
@@ -63,6 +67,7 @@ typedef struct {
     const char *weights[TILE_COLUMNS];
     float *totals;
     int64_t line, totals_line, depth;
+    int64_t spacing, gap;  /* between streams: in columns, and in bytes of weights */
     uintptr_t ahead, pace; /* the next address to fetch, and how far that moves in a step */
 } Tile;
 
@@ -85,15 +90,22 @@ INLINE void multiply_step(
     }
 }
 
-/* `rows` and `dtype` are constants, so the sums stay in registers. */
-INLINE void multiply_tile(int rows, int64_t dtype, Tile tile) {
+/* The bytes that a step reads from one run of memory. */
+INLINE int64_t fetched_in_step(int64_t dtype, bool streams) {
+    return (streams ? 1 : TILE_COLUMNS) * STEP * bytes_of(dtype);
+}
+
+/* All arguments but the tile are constants, so the sums stay in registers. */
+INLINE void multiply_tile(int rows, int64_t dtype, bool streams, Tile tile) {
     const int64_t bytes = bytes_of(dtype), end = tile.depth / STEP * STEP * bytes;
+    const int runs = streams ? TILE_COLUMNS : 1;
     Floats sums[TILE_ROWS][4];
     UNROLLED for (int r = 0; r < rows; r++)
         UNROLLED for (int c = 0; c < 4; c++) sums[r][c] = splat(0);
     for (int64_t offset = 0; offset < end; offset += STEP * bytes, tile.ahead += tile.pace) {
-        UNROLLED for (int64_t at = 0; at < TILE_COLUMNS * STEP * bytes; at += CACHE_LINE)
-            __builtin_prefetch((const void *)(tile.ahead + at));
+        UNROLLED for (int c = 0; c < runs; c++)
+            UNROLLED for (int64_t at = 0; at < fetched_in_step(dtype, streams); at += CACHE_LINE)
+                __builtin_prefetch((const void *)(tile.ahead + c * tile.gap + at));
         multiply_step(rows, dtype, sums, tile.inputs, tile.line, tile.weights, offset);
         tile.inputs += in_pairs(dtype) ? LANES : STEP;
     }
@@ -113,22 +125,24 @@ INLINE void multiply_tile(int rows, int64_t dtype, Tile tile) {
             _mm256_hadd_ps(folded(sums[r][2]), folded(sums[r][3])));
         const __m128 whole = _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
         UNROLLED for (int c = 0; c < TILE_COLUMNS; c++)
-            tile.totals[r * tile.totals_line + c] += whole[c];
+            tile.totals[r * tile.totals_line + c * tile.spacing] += whole[c];
     }
 }
 
 /* Adds the products for the columns from `low` to `high` to `totals`, for [columns][depth]. */
 INLINE void multiply_panels(
-    int64_t dtype, const Product *product, int64_t low, int64_t high, Matrix totals) {
+    int64_t dtype, bool streams, const Product *product, int64_t low, int64_t high, Matrix totals) {
     const ts_product_job *job = &product->job;
     const int64_t stride = job->weights.strides[0], bytes = bytes_of(dtype);
     const int64_t tiles = parts_of(job->rows, TILE_ROWS);
     const int64_t block = rounded_up(parts_of(job->depth, parts_of(job->depth, DEPTH_BLOCK)), STEP);
     const int64_t wide = job->rows > FEW_ROWS ? PANEL_BYTES / (job->depth * bytes) : 0;
-    const int64_t panel = MAX(1, wide / NARROW_PANEL) * NARROW_PANEL;
+    const int64_t panel = streams ? 1 : MAX(1, wide / NARROW_PANEL) * NARROW_PANEL;
     Tile tile = {.line = product->line, .totals_line = totals.row};
-    tile.pace = parts_of(TILE_COLUMNS * STEP * bytes, tiles);
-    for (int64_t first = low; first < high; first += panel) {
+    tile.spacing = streams ? parts_of(high - low, TILE_COLUMNS) : 1;
+    tile.gap = tile.spacing * stride;
+    tile.pace = parts_of(fetched_in_step(dtype, streams), tiles);
+    for (int64_t first = low; first < (streams ? low + tile.spacing : high); first += panel) {
         tile.ahead = (uintptr_t)job->weights.data + (first + panel) * stride;
         for (int64_t at = 0, row = 0, count; at < tiles; at++, row += count) {
             count = parts_of(job->rows - row, tiles - at);
@@ -139,10 +153,11 @@ INLINE void multiply_panels(
                      column += TILE_COLUMNS) {
                     /* Past the last column, a tile repeats that one, and its sums go unread. */
                     UNROLLED for (int c = 0; c < TILE_COLUMNS; c++)
-                        tile.weights[c] =
-                            job->weights.data + MIN(column + c, high - 1) * stride + start * bytes;
+                        tile.weights[c] = job->weights.data + start * bytes +
+                                          MIN(column + c * tile.spacing, high - 1) * stride;
                     tile.totals = totals.data + row * totals.row + column - low;
-#define CASE(n) case n: if (n <= TILE_ROWS) multiply_tile(MIN(n, TILE_ROWS), dtype, tile); break;
+#define CASE(n) \
+    case n: if (n <= TILE_ROWS) multiply_tile(MIN(n, TILE_ROWS), dtype, streams, tile); break;
                     switch (count) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) }
 #undef CASE
                     tile.ahead += tile.pace * (tile.depth / STEP);
@@ -150,6 +165,14 @@ INLINE void multiply_panels(
             }
         }
     }
+}
+
+INLINE void multiply_as(
+    int64_t dtype, const Product *product, int64_t low, int64_t high, Matrix totals) {
+    if (product->job.rows <= STREAMED_ROWS)
+        multiply_panels(dtype, true, product, low, high, totals);
+    else
+        multiply_panels(dtype, false, product, low, high, totals);
 }
 
 /* The same for [depth][columns], as GPT-2 stores its weights. `lines` has room for a few. */
@@ -185,9 +208,9 @@ TARGET static void multiply_columns(const void *given, int64_t index, void *scra
         widen(totals.data + row * totals.row, job->bias + low * bytes, high - low, dtype);
     const Matrix lines = {totals.data + job->rows * totals.row, totals.row, 1};
     if (job->depth_first) multiply_strips(product, low, high, totals, lines);
-    else if (dtype == TS_BFLOAT16) multiply_panels(TS_BFLOAT16, product, low, high, totals);
-    else if (dtype == TS_FLOAT16) multiply_panels(TS_FLOAT16, product, low, high, totals);
-    else multiply_panels(TS_FLOAT32, product, low, high, totals);
+    else if (dtype == TS_BFLOAT16) multiply_as(TS_BFLOAT16, product, low, high, totals);
+    else if (dtype == TS_FLOAT16) multiply_as(TS_FLOAT16, product, low, high, totals);
+    else multiply_as(TS_FLOAT32, product, low, high, totals);
     for (int64_t row = 0; row < job->rows; row++) {
         char *target = job->outputs + (row * job->columns + low) * bytes;
         narrow(target, totals.data + row * totals.row, high - low, dtype);

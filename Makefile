@@ -25,7 +25,7 @@ test-long: dev
 	FROM_GIT=1 $(MAKE) package
 
 # The loop on the oldest transformers. It cannot read Qwen's MTP layer, or be an oracle for any.
-OLDEST_TESTS ?= tests/hf tests/heads -n 2 --dist loadfile
+OLDEST_TESTS ?= tests/hf tests/heads tests/targets tests/decode -n 2 --dist loadfile
 test-oldest: dev $(VENV)/oldest
 	OMP_NUM_THREADS=1 PYTHONPATH=$(abspath $(VENV))/oldest $(BIN)/pytest -q $(OLDEST_TESTS) \
 		-k 'not (mtp and (test_logits or qwen))'
@@ -79,17 +79,37 @@ sanitize: dev
 package: dev
 	bash .ci/package $(BIN)/python
 
-# Works offline, with a Python that has CuPy, torch, Triton, transformers, SciPy, Cython, pytest and
-# hypothesis.
+# Works offline, with a Python that has CuPy, torch, Triton, transformers, PEFT, SciPy, Cython,
+# pytest and hypothesis. Each part can run alone, and is stopped after ten minutes.
+GPU_PARTS := $(addprefix test-gpu-,kernels ops models graphs engine heads calls steps)
+GPU_PYTHON := timeout 600 $(PYTHON)
+.PHONY: gpu-build $(GPU_PARTS)
 test-gpu:
+	$(MAKE) --keep-going $(GPU_PARTS)
+
+$(GPU_PARTS): gpu-build
+gpu-build:
 	$(PYTHON) -c 'import torch, sys; torch.cuda.is_available() or sys.exit("torch finds no GPU")'
 	$(PYTHON) setup.py -q build_ext --inplace
-	$(PYTHON) -m pytest -q -m 'gpu or kernels' tests/core tests/cuda tests/formats/test_layouts.py \
-		--ignore tests/core/test_distributions.py
-	$(PYTHON) -m pytest -q -m gpu tests/ops tests/hf tests/heads
-	$(PYTHON) -m bench.gpu_calls
-	$(PYTHON) -m bench.ratios gpu
-	$(PYTHON) -m bench.gpu_model
+
+test-gpu-kernels:
+	$(GPU_PYTHON) -m pytest -q -m 'gpu or kernels' tests/core tests/cuda \
+		tests/formats/test_layouts.py --ignore tests/core/test_distributions.py
+test-gpu-ops:
+	$(GPU_PYTHON) -m pytest -q -m gpu tests/ops
+test-gpu-models:
+	$(GPU_PYTHON) -m pytest -q -m gpu tests/targets
+test-gpu-graphs:
+	$(GPU_PYTHON) -m pytest -q -m gpu tests/decode
+test-gpu-engine:
+	$(GPU_PYTHON) -m pytest -q -m gpu tests/hf
+test-gpu-heads:
+	$(GPU_PYTHON) -m pytest -q -m gpu tests/heads
+test-gpu-calls:
+	$(GPU_PYTHON) -m bench.gpu_calls
+	$(GPU_PYTHON) -m bench.ratios gpu
+test-gpu-steps:
+	$(GPU_PYTHON) -m bench.gpu_model
 
 bench: dev
 	$(BIN)/python -m bench.ratios
@@ -99,6 +119,7 @@ bench-model: dev
 	$(BIN)/python -m bench.end_to_end --dtype float32
 	$(BIN)/python -m bench.kernels
 	$(BIN)/python -m bench.decoding
+	$(BIN)/python -m bench.batches
 	$(BIN)/python -m bench.hybrids
 	$(BIN)/python -m bench.media
 

@@ -2,8 +2,11 @@
 
 The baseline is a one-token step of `generate` with a static cache, which transformers compiles and
 replays as a CUDA graph. Both are the median time between two tokens, so they leave out the prefill
-and the captures. No draft is accepted, and the host's work between steps counts.
+and the captures. No draft is accepted, and the host's work between steps counts. Whole calls are
+timed too: a call's set-up is what it takes beyond its prefill and its steps at that median.
 """
+
+from time import perf_counter
 
 import numpy as np
 import torch
@@ -13,7 +16,7 @@ import treespec.hf
 from treespec.cli._bench._measure import TokenTimes
 from treespec.drafters import Draft
 
-ROWS, GOAL = 32, 1.15
+ROWS, GOAL, SET_UP_GOAL = 32, 1.15, 30
 QWEN3_8B = {
     "vocab_size": 151_936,
     "hidden_size": 4096,
@@ -45,8 +48,8 @@ def random_model(sizes, device, dtype):
     return model
 
 
-def step_seconds(model, context, new_tokens=128):
-    """By side. Each side decodes twice, and the second call counts."""
+def time_calls(model, context, new_tokens=128):
+    """By side: the seconds of a step, of a first and a second call, and of the second's set-up."""
     prompt = torch.randint(ROWS, model.config.vocab_size, (1, context), device=model.device)
     tree = {"drafter": Wrong(), "nodes": ROWS - 1}
     sides = {
@@ -55,21 +58,32 @@ def step_seconds(model, context, new_tokens=128):
         "treespec without graphs": (treespec.hf.generate, tree | {"cuda_graph": False}),
     }
     seconds = {}
-    for name, (decode, options) in 2 * list(sides.items()):
-        streamer = TokenTimes()
-        decode(model, prompt, max_new_tokens=new_tokens, streamer=streamer, **options)
-        seconds[name] = float(np.median(np.diff(streamer.times[1:])))
+    for name, (decode, options) in sides.items():
+        calls = []
+        for _ in range(2):
+            streamer, start = TokenTimes(), perf_counter()
+            decode(model, prompt, max_new_tokens=new_tokens, streamer=streamer, **options).cpu()
+            calls.append(perf_counter() - start)
+        step = float(np.median(np.diff(streamer.times[1:])))
+        start = perf_counter()
+        with torch.no_grad():
+            model(prompt, logits_to_keep=1).logits.cpu()
+        prefill = perf_counter() - start
+        seconds[name] = step, *calls, calls[1] - prefill - (new_tokens - 1) * step
     return seconds
 
 
 def main():
     model = random_model(QWEN3_8B, "cuda", torch.bfloat16)
-    print(f"{torch.cuda.get_device_name()}; the goal for treespec is {GOAL}x")
+    print(f"{torch.cuda.get_device_name()}; the goals are {GOAL}x, and {SET_UP_GOAL} ms of set-up")
     for context in (512, 8192):
-        seconds = step_seconds(model, context)
-        for name, time in seconds.items():
-            ratio = time / seconds["static and compiled"]
-            print(f"{context:5} tokens, {name:24}{time * 1e3:7.2f} ms {ratio:5.2f}x")
+        seconds = time_calls(model, context)
+        for name, (step, first, second, set_up) in seconds.items():
+            ratio = step / seconds["static and compiled"][0]
+            print(
+                f"{context:5} tokens, {name:24}{step * 1e3:7.2f} ms a step, {ratio:5.2f}x; calls: "
+                f"{first:.2f} s and {second:.2f} s, the second with {set_up * 1e3:.0f} ms of set-up"
+            )
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from torch.profiler import ProfilerActivity, profile
 import treespec.hf
 from treespec.cli._bench._measure import TokenTimes
 from treespec.drafters import Draft
-from treespec.modeling._transformers import CACHE
+from treespec.targets._transformers import CACHE
 
 ROWS, CONTEXT, STEPS, ROUNDS = 16, 256, 12, 5
 SHARED = {"vocab_size": 2048, "num_hidden_layers": 4, "eos_token_id": None, "pad_token_id": 0}

@@ -53,4 +53,6 @@ def test_the_gpu_model_benchmark_verifies_32_rows_for_each_token():
     )
     assert stats.passes == 40
     assert stats.rows > 34 * 32
-    assert min(gpu_model.step_seconds(model, 20, new_tokens=8).values()) > 0
+    for step, first, second, set_up in gpu_model.time_calls(model, 20, new_tokens=8).values():
+        assert 0 < step < min(first, second)
+        assert set_up < second

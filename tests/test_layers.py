@@ -11,7 +11,7 @@ LAYERS = [
     "cli",
     "hf",
     "heads",
-    "modeling",
+    "targets",
     "decode",
     "integrations",
     "ops",
@@ -40,7 +40,7 @@ def test_the_private_names_of_transformers_are_in_one_file():
     """Any other private name that is read must be one that treespec defines, or another library."""
     root = Path(treespec.__path__[0])
     sources = {file: file.read_text() for file in root.rglob("*.py")}
-    del sources[root / "modeling" / "_transformers.py"]
+    del sources[root / "targets" / "_transformers.py"]
     everything = "".join(sources.values()) + "".join(f.read_text() for f in root.rglob("*.pyi"))
     ours = set(re.findall(r"(?:def|class) (_\w+)|self\.(_\w+)", everything))
     others = {"_C", "_dynamo", "_forward_hooks", "_forward_pre_hooks", "_orig_mod", "_hf_hook"}
@@ -49,7 +49,7 @@ def test_the_private_names_of_transformers_are_in_one_file():
     others |= {"_parameters", "_version", "_compiled_call_impl", "_schema", "_norm", "_modules"}
     others |= {"_global_forward_hooks", "_global_forward_pre_hooks"}
     for file, source in sources.items():
-        if file.relative_to(root).parts[0] in ("hf", "heads", "modeling"):
+        if file.relative_to(root).parts[0] in ("hf", "heads", "targets"):
             code = re.sub(r"from \S+ import|torch\._C\.\w+", "", source)
             used = set(re.findall(r"[.\"](_[a-z]\w+)", code))
             assert not used - {name for pair in ours for name in pair} - others, file

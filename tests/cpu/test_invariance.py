@@ -11,8 +11,8 @@ from tests.hf import tiny
 from tests.hf.families import Decoys
 from treespec.cpu import _kernels
 from treespec.hf import Stats, generate
-from treespec.modeling import _cpu
-from treespec.modeling._transformers import CACHE
+from treespec.targets import _cpu
+from treespec.targets._transformers import CACHE
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 ODD = {"vocab_size": 101, "hidden_size": 42, "intermediate_size": 75, "head_dim": 14}

@@ -16,7 +16,7 @@ from transformers.modeling_layers import MtpModel
 
 from tests.hf import tiny
 from tests.hf.tiny import VOCABULARY
-from treespec.modeling._transformers import CACHE
+from treespec.targets._transformers import CACHE
 
 WIDTH, LAYERS, READS, BLOCK = tiny.SIZES["hidden_size"], 8, [1, 2, 4], 6
 SLIDING = {

@@ -17,16 +17,16 @@ import torch
 import transformers as hf
 from torch.profiler import ProfilerActivity, profile
 
+from tests.decode.test_graphs import graphs  # noqa: F401
 from tests.heads.test_logits import FAMILIES
 from tests.hf import tiny
 from tests.hf.comparing import INPUTS, OPTIONS, compare
-from tests.hf.test_graphs import graphs  # noqa: F401
 from tests.hf.tiny import BATCH
 from tests.selection import long_but
 from treespec import Topology, TreeShape
-from treespec.heads._drafting import HeadDrafting
-from treespec.hf import Stats, generate, load_drafter, prepack
-from treespec.modeling._transformers import CACHE
+from treespec.heads._drafting import HeadDrafts
+from treespec.hf import Stats, generate, load_drafter
+from treespec.targets._transformers import CACHE
 
 TINY = Path(__file__).with_name("tiny")
 trained = pytest.mark.parametrize("head", ["eagle3", "dflash"])
@@ -74,7 +74,7 @@ def test_a_fixed_tree_takes_the_passes_that_the_ranks_predict(head, shape):
 def test_the_same_in_graphs(head, graphs):  # noqa: F811
     model, options = load_target().to(graphs.device), {"shape": fixed(head, "tree15")}
     assert passes(head, TINY / head, model, cuda_graph=True, **options) == predicted(head, "tree15")
-    assert graphs.captures == 8 < graphs.replays / 10
+    assert graphs.captures == 2 < graphs.replays / 10
 
 
 @trained
@@ -120,11 +120,11 @@ def test_sampling(head):
 @pytest.mark.parametrize(
     "own", [{"nodes": 9}, {"shape": TreeShape([2, 2, 1])}], ids=["beam", "shape"]
 )
-def test_one_graph_holds_the_drafting_too(cases, name, own, graphs):  # noqa: F811
+def test_the_drafting_is_a_graph_too(cases, name, own, graphs):  # noqa: F811
     model = copy.deepcopy(cases(name).model).to(graphs.device)
     drafter = load_drafter(cases(name).name, model, lookup=False)
     stats, _ = compare(model, BATCH, make=lambda _: drafter, cuda_graph=True, **own)
-    assert stats.passes - 5 <= graphs.replays < stats.passes
+    assert graphs.replays == 2 * (stats.passes - 1)
 
 
 @pytest.mark.parametrize("name", ["gemma4", "dflash, transformers"])
@@ -151,10 +151,9 @@ def test_a_loaded_head_is_a_batch_drafter(head):
 
 @trained
 @pytest.mark.long
-def test_threads_share_a_prepacked_head(head):
-    model = prepack(load_target())
+def test_threads_share_a_head(head):
+    model = load_target()
     drafter, shape = load_drafter(TINY / head, model), fixed(head, "chain")
-    assert drafter._head.fc.forward.product
     with ThreadPoolExecutor(2) as pool:
         counts = list(pool.map(lambda _: passes(head, drafter, model, shape=shape), range(2)))
     assert counts == [predicted(head, "chain")] * 2
@@ -183,14 +182,19 @@ def test_at_10_000_tokens_a_step_reads_only_its_own_features(head, monkeypatch):
         def run(drafting, *arguments, **options):
             with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
                 result = function(drafting, *arguments, **options)
-            size = sum(each.nbytes for layer in drafting.context.layers() for each in layer)
+            size = sum(
+                each.nbytes
+                for group in drafting.context.cache.groups
+                for layer in group.layers
+                for each in layer[:2]
+            )
             allocated.append(sum(max(0, e.self_cpu_memory_usage) for e in profiler.events()) / size)
             return result
 
         return run
 
-    for name in ("prepare", "propose", "commit"):
-        monkeypatch.setattr(HeadDrafting, name, profiled(getattr(HeadDrafting, name)))
+    for name in ("reserve", "propose", "commit"):
+        monkeypatch.setattr(HeadDrafts, name, profiled(getattr(HeadDrafts, name)))
     prompt = torch.randint(1, 64, (1, 10_000), generator=torch.manual_seed(0))
     generate(target(), prompt, max_new_tokens=10, drafter=drafter, shape=TreeShape([2, 2, 1]))
     assert sum(rows) == 10_000 + 9
@@ -201,15 +205,15 @@ def test_at_10_000_tokens_a_step_reads_only_its_own_features(head, monkeypatch):
 @pytest.mark.parametrize("only_new", [False, True])
 def test_a_copied_cache_gives_the_drafts_of_one_long_call(first_turn, only_new):
     options = {"drafter": TINY / "eagle3", "shape": fixed("eagle3", "tree15")}
-    rows, cache, prefill = [], hf.DynamicCache(), HeadDrafting.prefill
+    rows, cache, prefill = [], hf.DynamicCache(), HeadDrafts.add
 
     def noting(drafting, *arguments):
         prefill(drafting, *arguments)
-        rows.append(int(drafting.context.past))
+        rows.append(int(drafting.memory(slice(1)).past[0]))
 
     text = generate(target(), tiny.PROMPT, max_new_tokens=first_turn, **{CACHE: cache}, **options)
     assert b"treespec." not in pickle.dumps(cache)
-    with patch.object(HeadDrafting, "prefill", noting):
+    with patch.object(HeadDrafts, "add", noting):
         for turn in range(2):
             cache, text = copy.deepcopy(cache), torch.cat([text, text[:, :7]], 1)
             skipped = cache.get_seq_length() * (only_new and turn == 0)

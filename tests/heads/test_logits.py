@@ -13,11 +13,11 @@ from tests.hf.tiny import BATCH
 from tests.selection import long_but
 from treespec import Topology, Tree
 from treespec.core._topology import in_choice_order
-from treespec.decode._growth import Shaped
 from treespec.heads import _drafting
-from treespec.heads._drafting import HeadDrafting
+from treespec.heads._drafting import HeadDrafts
+from treespec.heads._growth import Shaped
 from treespec.hf import Stats, generate, load_drafter
-from treespec.modeling._transformers import CACHE
+from treespec.targets._transformers import CACHE
 
 # Depths 1 to 4, mostly off the first branch.
 PATHS = [[0], [1], [2], [0, 1], [2, 0], [2, 1], [2, 1, 0], [0, 1, 1], [2, 1, 0, 1]]
@@ -43,8 +43,9 @@ def check_draft(case, drafting, state, texts):
         Noting(),
         *(Tree.empty(n, batch=len(state.root), like=state.root) for n in (10, 6)),
     )
+    stated = drafting.draft(state, own)
     drafting.head.propose(drafting.last, state, drafting.context, plan, shaped)
-    stated, found = drafting.propose(state, out=own), torch.cat(plan.logprobs, 1)
+    found = torch.cat(plan.logprobs, 1)
     for at, text in texts.items():
 
         def expected(tree, row, at=at, text=text):
@@ -76,23 +77,18 @@ def decode_and_check(case, monkeypatch, inputs, cache=None, drafter=None, **opti
     real = torch.nn.functional.pad(mask, (0, 14), value=1) == 1
     drafter = drafter or load_drafter(case.name, case.model)
     drafter._lookup, stats, checked = hedging(expected[:, length:]), Stats(), []
-    prefill, prepare = HeadDrafting.prefill, HeadDrafting.prepare
-
-    def note_state(drafting, tokens, output, state):
-        drafting.state = state
-        prefill(drafting, tokens, output, state)
+    prepare = HeadDrafts.prepare
 
     def prepare_and_check(drafting, nodes, cost):
-        stale, state = prepare(drafting, nodes, cost), drafting.state
+        variant, state = prepare(drafting, nodes, cost), drafting.slots.upload()
         ends = {at: int(state.past[at]) + 1 for at in state.remaining.nonzero()[:, 0].tolist()}
         texts = {at: expected[at, :end][real[at, :end]].tolist() for at, end in ends.items()}
         check_draft(case, drafting, state, texts)
         checked.append(len(texts))
-        return stale
+        return variant
 
     with monkeypatch.context() as patch:
-        patch.setattr(HeadDrafting, "prefill", note_state)
-        patch.setattr(HeadDrafting, "prepare", prepare_and_check)
+        patch.setattr(HeadDrafts, "prepare", prepare_and_check)
         found = generate(
             case.model, **options, drafter=drafter, nodes=63, stats=stats, **{CACHE: cache}
         )
@@ -110,7 +106,7 @@ def test_in_a_padded_batch_after_each_commit(cases, name, monkeypatch):
 @pytest.mark.parametrize("name", ["eagle3", "dflash, a window", "mtp, deepseek"])
 def test_a_prompt_in_chunks_and_a_cache_that_grows(cases, name, monkeypatch):
     monkeypatch.setattr(_drafting, "PROMPT_ROWS", 3)
-    monkeypatch.setattr("treespec.heads._context.SPARE_SLOTS", 0)
+    monkeypatch.setattr("treespec.targets._kv.SPARE", 0)
     decode_and_check(cases(name), monkeypatch, BATCH, prefill_chunk_size=2)
 
 
@@ -141,10 +137,10 @@ def test_with_a_cache_from_an_earlier_turn(cases, name, cut, monkeypatch):
         ("state.position, accepted", "state.position + 1, accepted"),
         # The second row of each path goes back to what a draft had left there.
         (
-            "self._read(output.hidden_states, rows, tokens, state.position, accepted.counts)",
-            "keys, at = self.context.layers()[0][0], self.context.past[0] + 1; "
+            "self.last.copy_(self._read(self.context, *text, self.last))",
+            "keys, at = self.context.cache.groups[0].layers[0].keys, self.context.past[0] + 1; "
             "stale = keys[0, :, at].clone(); "
-            "self._read(output.hidden_states, rows, tokens, state.position, accepted.counts); "
+            "self.last.copy_(self._read(self.context, *text, self.last)); "
             "keys[0, :, at] = stale",
         ),
     ],
@@ -152,6 +148,6 @@ def test_with_a_cache_from_an_earlier_turn(cases, name, cut, monkeypatch):
 )
 @pytest.mark.parametrize("name", ["eagle3", "dflash", "mtp, glm"])
 def test_a_planted_bug_is_caught(cases, name, right, wrong, monkeypatch):
-    plant(monkeypatch, HeadDrafting.commit, right, wrong)
+    plant(monkeypatch, HeadDrafts.commit, right, wrong)
     with pytest.raises(AssertionError, match="Tensor-likes are not close"):
         decode_and_check(cases(name), monkeypatch, BATCH)

@@ -7,7 +7,7 @@ import torch
 from tests import plain
 from treespec import Tree
 from treespec.decode._candidates import Candidates, Source, merge
-from treespec.decode._growth import Beam, grow
+from treespec.heads._growth import Beam, grow
 
 
 def chances_by_path(tokens, parents, logprobs):
@@ -60,7 +60,7 @@ def candidates(tokens, parents, chances, width=6):
 def test_the_head_shares_what_the_lookup_leaves():
     head = candidates([7, 8, 9, 5], [0, 0, 1, 0], [0.6, 0.2, 0.5, 0.001])
     lookup = candidates([8, 4, 3], [0, 1, 0], [0.4, 0.9, 0.1])
-    tokens, parents, logprobs, sources = (each[0].tolist() for each in merge(head, lookup))
+    tokens, parents, logprobs, sources = (each[0].tolist() for each in merge(head, lookup, [0]))
     expected = {(7,): 0.3, (8,): 0.5, (7, 9): 0.5, (8, 4): 0.9, (3,): 0.1}
     assert chances_by_path(tokens, parents, logprobs) == pytest.approx(expected)
     assert dict(zip(tokens[1:], sources[1:], strict=True)) == {

@@ -10,8 +10,8 @@ from tests.hf.replay import Kernel
 from tests.hf.tiny import BATCH, PROMPT, Oracle, Recorder
 from treespec import Tree
 from treespec.hf import Stats, generate
-from treespec.modeling._models import device_of
-from treespec.modeling._transformers import CACHE
+from treespec.targets._models import device_of
+from treespec.targets._transformers import CACHE
 
 INPUTS = {"single": {"input_ids": PROMPT}, "batch": BATCH}
 

@@ -4,25 +4,29 @@ So a Python value stays frozen, and a buffer that was rebound stays the old one.
 the host, a shape that depends on values, and a tensor made from host data are errors.
 """
 
-from contextlib import nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
+from threading import get_ident
+from types import SimpleNamespace
 from unittest.mock import patch
+from weakref import WeakSet
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from treespec import Accepted, Tree
-from treespec.decode import _acceptance, _cache, _cuda_graph, _growth, _step
-from treespec.heads import _dflash, _drafting, _head
-from treespec.hf import _draft_model
-from treespec.modeling.recurrent import _paths
+from treespec.decode import _acceptance, _cuda_graph, _runner, _sampling
+from treespec.heads import _dflash, _draft_model, _drafting, _growth, _head
+from treespec.targets import _kv
+from treespec.targets.recurrent import _paths
 
 aten = torch.ops.aten
 # torch does not see these calls, which on CUDA are kernels. One missing here is not replayed.
 CORE_CALLS = {
-    _step: ["prune"],
-    _acceptance: ["_argmax", "accept", "accept_greedy", "accept_sampled", "truncate"],
-    _cache: ["attention_mask", "compact_kv"],
+    _runner: ["Tree"],
+    _acceptance: ["argmax", "accept", "accept_greedy", "attention_mask", "truncate"],
+    _sampling: ["argmax", "accept_sampled", "Tree"],
+    _kv: ["attention_mask", "compact_kv"],
     _paths: ["attention_mask"],
     _growth: ["prune", "Tree"],
     _draft_model: ["Tree"],
@@ -37,6 +41,7 @@ class Graph(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
+        self.thread = get_ident()
         self.calls, self.originals, self.made, self.in_call = [], [], [], False
 
     def __torch_dispatch__(self, op, types, args=(), options=None):
@@ -85,6 +90,11 @@ class Graph(TorchDispatchMode):
                     kept.copy_(new)
 
 
+def is_recording():
+    graph = Graph.capturing
+    return graph is not None and graph.thread == get_ident() and not graph.in_call
+
+
 def tensors_of(result):
     if isinstance(result, Tree):
         return [result.tokens, result.parents, result.depths, result.sizes]
@@ -105,7 +115,7 @@ class Kernel:
         return getattr(self.function, name)
 
     def __call__(self, *args, **options):
-        if Graph.capturing is None or Graph.capturing.in_call:
+        if not is_recording():
             return self.function(*args, **options)
         written = tree_leaves(args[0]) if self.function.__name__ == "compact_kv" else []
         with _disable_current_modes():
@@ -114,44 +124,111 @@ class Kernel:
 
 def refusing(read):
     def refuse(tensor, *args, **options):
-        if not Graph.capturing.in_call:
+        if is_recording():
             raise RuntimeError("a graph cannot wait for a value")
         return read(tensor, *args, **options)
 
     return refuse
 
 
-class ReplayedGraphs:
-    """Stands in for `CudaGraphs`."""
+class Pool:
+    def __init__(self):
+        self.made = []
 
-    def __init__(self, device):
-        self.pool = []
 
-    obstacle = staticmethod(lambda device: None)
-    capture_stream = staticmethod(nullcontext)
+class Stream:
+    generation = 0  # of its cuBLAS workspace
 
-    def capture(self, function):
-        graph = Graph.capturing = Graph()
-        reads = {name: refusing(getattr(torch.Tensor, name)) for name in ("tolist", "numpy")}
+    def __init__(self, device=None):
+        pass
+
+    def synchronize(self):
+        pass
+
+
+class Cuda:
+    """Stands in for `torch.cuda` under `_cuda_graph.py`, with the ways in which graphs go wrong.
+
+    Destroying a graph fails a capture that is under way, and frees its stream's workspace. While
+    one thread captures, no other can draw random numbers.
+    """
+
+    Stream = Stream
+    device = staticmethod(lambda _: nullcontext())
+
+    def __init__(self):
+        self.pools, self.current = WeakSet(), Stream()
+        self.captures = self.replays = 0
+        self.is_spoiled = False
+
+    def graph_pool_handle(self):
+        self.pools.add(pool := Pool())
+        return pool
+
+    def memory_reserved(self, device):
+        return sum(each.nbytes for pool in self.pools for each in pool.made)
+
+    def current_stream(self, device=None):
+        return self.current
+
+    @contextmanager
+    def stream(self, stream):
+        outer, self.current = self.current, stream
         try:
-            with patch.multiple(torch.Tensor, **reads), graph:
-                result = function()
+            yield
         finally:
-            Graph.capturing = None
-            for tensor, original in reversed(graph.originals):  # A real capture runs nothing.
-                tensor.copy_(original)
-        self.pool.append(graph)
-        return lambda: self.replay(graph), result
+            self.current = outer
 
-    def replay(self, graph):
+    def CUDAGraph(self):
+        return CudaGraph(self)
+
+
+class CudaGraph:
+    def __init__(self, cuda):
+        self.cuda, self.graph, self.stream = cuda, Graph(), cuda.current
+        self.generation = self.stream.generation
+
+    def capture_begin(self, pool, capture_error_mode):
+        def no_draw(*_, **__):
+            raise RuntimeError("a capture has marked the generator")
+
+        self.cuda.captures += 1
+        self.pool, self.recording, self.cuda.is_spoiled = pool, ExitStack(), False
+        reads = {name: refusing(getattr(torch.Tensor, name)) for name in ("tolist", "numpy")}
+        Graph.capturing = self.graph
+        self.recording.enter_context(patch.multiple(torch.Tensor, **reads))
+        self.recording.enter_context(patch.object(torch.Tensor, "exponential_", no_draw))
+        self.recording.enter_context(self.graph)
+
+    def capture_end(self):
+        self.recording.close()
+        Graph.capturing = None
+        while self.graph.originals:  # A real capture runs nothing.
+            tensor, original = self.graph.originals.pop()
+            tensor.copy_(original)
+        self.pool.made += self.graph.made
+        if self.cuda.is_spoiled:
+            raise RuntimeError("a graph was destroyed during the capture")
+
+    def replay(self):
         """Graphs share their memory, so a replay spoils what the others have made."""
-        for tensor in (tensor for each in self.pool for tensor in each.made):
-            tensor.fill_(torch.nan if tensor.is_floating_point() else 1)
-        graph.replay()
+        assert self.generation == self.stream.generation, "its workspace has been freed"
+        self.cuda.replays += 1
+        with torch.inference_mode():
+            for tensor in self.pool.made:
+                tensor.fill_(torch.nan if tensor.is_floating_point() else 1)
+            self.graph.replay()
+
+    def __del__(self):
+        self.stream.generation += 1
+        self.cuda.is_spoiled |= Graph.capturing is not None
 
 
 def install(monkeypatch):
-    monkeypatch.setattr(_cuda_graph, "CudaGraphs", ReplayedGraphs)
+    cuda = Cuda()
+    monkeypatch.setattr(_cuda_graph, "torch", SimpleNamespace(cuda=cuda))
+    monkeypatch.setattr(_cuda_graph.CudaGraphs, "obstacle", lambda device: None)
     for module, names in CORE_CALLS.items():
         for name in names:
             monkeypatch.setattr(module, name, Kernel(getattr(module, name)))
+    return cuda

@@ -11,7 +11,7 @@ from tests.hf import tiny
 from tests.hf.comparing import INPUTS, OPTIONS, compare, hedging
 from tests.hf.tiny import BATCH, PROMPT, Oracle, Recorder
 from treespec import drafters
-from treespec.decode import _cache
+from treespec.decode._devices import kernel_problem
 from treespec.hf import Stats, generate
 
 
@@ -167,8 +167,8 @@ def test_the_loop_ignores_torchs_default_device():
     with torch.device("meta"):
         found = generate(model, PROMPT, max_new_tokens=20, nodes=5)
     assert torch.equal(found, expected)
-    assert _cache.has_kernels(model.device)
-    assert not _cache.has_kernels(torch.device("meta"))
+    assert not kernel_problem(model.device)
+    assert kernel_problem(torch.device("meta"))
 
 
 def test_without_a_cache():

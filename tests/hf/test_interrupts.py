@@ -13,11 +13,11 @@ from tests.hf import families
 from tests.hf.comparing import assert_same_cache
 from tests.hf.families import Decoys, prompt
 from treespec.hf import generate
-from treespec.modeling import _cpu
-from treespec.modeling._transformers import CACHE
+from treespec.targets import _cpu
+from treespec.targets._transformers import CACHE
 
 SOURCE = str(Path(treespec.__file__).parent)
-WATCHED = "_decoding.py", "_target.py", "modeling/_cache.py", "_states.py", "_swapping.py"
+WATCHED = "_call.py", "targets/_tree.py", "_chain.py", "_cache.py", "targets/_kv.py", "_swapping.py"
 
 
 LAYERS = {

@@ -5,9 +5,9 @@ import transformers as hf
 
 from tests.hf import tiny
 from tests.hf.tiny import PROMPT, Recorder
-from treespec import TreeShape, drafters, modeling
+from treespec import TreeShape, drafters, targets
 from treespec.hf import generate, tree_decoding
-from treespec.modeling._transformers import CACHE
+from treespec.targets._transformers import CACHE
 
 
 def assert_refused(model, cause, error=ValueError, **options):
@@ -83,4 +83,4 @@ def test_options_that_transformers_would_drop(options, cause):
 def test_an_old_transformers_is_named(monkeypatch):
     monkeypatch.setattr(hf, "__version__", "4.57.1")
     with pytest.raises(ImportError, match=r"transformers 5\.19 or newer, and this is 4\.57\.1"):
-        runpy.run_path(modeling.__file__)
+        runpy.run_path(targets.__file__)

@@ -8,7 +8,7 @@ import treespec as ts
 from bench.models import SMALL_MODEL, encode, load, prompts
 from tests import plain
 from treespec.hf import Stats, generate
-from treespec.modeling._transformers import CACHE
+from treespec.targets._transformers import CACHE
 
 pytestmark = pytest.mark.large
 

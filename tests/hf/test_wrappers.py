@@ -11,7 +11,8 @@ from tests.heads.test_decoding import TINY, load_target
 from tests.hf import families, tiny
 from tests.hf.families import Decoys, check, prompt
 from tests.hf.planting import plant
-from treespec.hf import Stats, _hooks, generate, tree_decoding
+from treespec.hf import Stats, generate, tree_decoding
+from treespec.targets import _hooks
 
 LORA = partial(peft.LoraConfig, init_lora_weights=False, lora_alpha=32, task_type="CAUSAL_LM")
 VIRTUAL = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 5}

@@ -13,7 +13,7 @@ from tests.ops.cases import CASES, Case
 from treespec.cpu import _kernels
 from treespec.ops import _backends, _triton, tree_attention
 
-SMALLEST_SHARED_MEMORY = 99 * 1024  # for a block, from sm_80 on
+SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 120: 99}  # for a block, by architecture
 TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.int64: "i64"}
 
 
@@ -70,24 +70,30 @@ class Compiler:
         source = triton.compiler.ASTSource(self.kernel, signature, constants, hints)
         binary = triton.compile(source, self.target, options)
         assert binary.asm["cubin"]
-        assert binary.metadata.shared <= SMALLEST_SHARED_MEMORY, binary.metadata.shared
+        assert binary.metadata.shared <= 1024 * SHARED_KIB[self.target.arch], binary.metadata.shared
         self.compiled += 1
 
 
-def compile_for(architecture):
+def compile_for(architecture, sweep=""):
     _kernels.use(0)
     target = GPUTarget("cuda", int(architecture.removeprefix("sm_")), 32)
     kernels = {name: Compiler(getattr(_triton, name), target) for name in _triton_kernels()}
     cases = [
         Case(torch.bfloat16, heads=8, dim=128, width=32),
         Case(torch.float16, dim=256, **CASES["everything"]),
-        Case(torch.float32, dim=64, width=1),
+        Case(torch.float32, dim=16, **CASES["everything"]),
     ]
+    if sweep:
+        dtypes = torch.float16, torch.bfloat16, torch.float32
+        for dtype, padded, window in itertools.product(dtypes, (False, True), (None, 5)):
+            cases.append(Case(dtype, heads=8, dim=128, width=16, padded=padded, window=window))
+        cases += [Case(dtype, dim=dim, width=32) for dtype in dtypes for dim in (64, 256)]
+    kernels["capability_of"] = lambda _: target.arch
     with patch.multiple(_triton, **kernels), patch.object(_backends, "_folded", _triton):
         for case in cases:
             arguments, options = case.arguments()
             tree_attention(*arguments, **options)
-    assert [kernel.compiled for kernel in kernels.values()] == [len(cases)] * 2
+    assert [kernel.compiled for kernel in map(kernels.get, _triton_kernels())] == [len(cases)] * 2
 
 
 def _triton_kernels():
@@ -95,4 +101,4 @@ def _triton_kernels():
 
 
 if __name__ == "__main__":
-    interpret() if sys.argv[1] == "interpret" else compile_for(sys.argv[1])
+    interpret() if sys.argv[1] == "interpret" else compile_for(*sys.argv[1:])

@@ -68,7 +68,7 @@ def encode(tokenizer: Any, chats: list[list[dict[str, str]]], raw: bool = False)
 
 
 def check_length(model: Any, prompt_tokens: int, new_tokens: int, prompt: str) -> None:
-    from treespec.modeling._models import position_limit
+    from treespec.targets._models import position_limit
 
     if prompt_tokens + new_tokens > position_limit(model) + 1:
         raise ValueError(

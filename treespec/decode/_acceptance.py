@@ -1,138 +1,192 @@
-"""The two ways to accept a path: by the core alone, or token by token through processors."""
+"""The two ways to accept a path: choosing a token after every row, or walking down the tree."""
 
-from typing import Protocol
-
+import numpy as np
 import torch
 from torch import Tensor
 
 from treespec.core._accept import accept, accept_greedy
 from treespec.core._accepted import Accepted
-from treespec.core._sampling import accept_sampled
+from treespec.core._masks import attention_mask
 from treespec.core._tree import Tree
 from treespec.core._truncate import truncate
-from treespec.decode._devices import HOST
-from treespec.decode._protocols import Output, State
-from treespec.decode._texts import Group, Rules, Texts
+from treespec.decode import _devices
+from treespec.decode._chains import paths_on_host
+from treespec.decode._cuda_graph import no_capture
+from treespec.decode._protocols import Integers, Output, State
+from treespec.decode._request import Group, Request, Rule, fail
+from treespec.decode._sampling import NO_TOKEN, Mode, Sampler, argmax, mode_of
+from treespec.decode._slots import Slots
 
-NO_TOKEN = 2**32 - 1  # In no vocabulary, so a walk ends at it.
-
-
-class Acceptance(Protocol):
-    in_graph: bool  # whether `accept` can be captured
-
-    def accept(self, tree: Tree, output: Output, state: State, out: Accepted) -> None:
-        """Finds each request's path, cut at an end token or its limit."""
-
-    def emit(self, accepted: Accepted) -> None:
-        """Brings the texts up to date with the paths, now on the host."""
+NO_DISTRIBUTION = "the model's scores for a token hold NaN or inf, or rule out every token"
 
 
-def acceptance_for(texts: Texts, state: State) -> Acceptance:
-    rules = texts.rules
-    needs_host = (
-        texts.in_lockstep
-        or rules.keeps_scores
-        or rules.keeps_logits
-        or (rules.sampled and not rules.seeded)
-        or any(group.processors for group in texts.groups)
-    )
-    return HostAcceptance(texts) if needs_host else DeviceAcceptance(texts, state)
+class EveryRow:
+    """For ordinary settings. The device does it all with no wait, so a graph can hold it."""
 
+    def __init__(self, sampler: Sampler, slots: Slots) -> None:
+        self.sampler, self.slots, self.mode = sampler, slots, mode_of(slots.running())
+        # For each request that torch samples: its generator, and that one's state at each depth.
+        self._draws: list[tuple[int, torch.Generator, list[Tensor]]] = []
 
-class DeviceAcceptance:
-    """Greedy, or sampled by a seed. Stop strings and the like are checked after the step."""
+    @property
+    def is_greedy(self) -> bool:
+        return self.mode.rules == {Rule.GREEDY} and not self.mode.penalty
 
-    in_graph = True
+    def draw_noise(self, tree: Tree, rows: int, vocabulary: int) -> None:
+        """One line for each depth of each request's tree, as its next tokens would draw them."""
+        if Rule.TORCH not in self.mode.rules:
+            return
+        workspace, firsts, line = self.slots.workspace, np.zeros(len(self.slots), np.int64), 0
+        self._noise = workspace.buffer(("noise", rows), (rows, vocabulary), torch.float32)
+        depths, self._draws = (1 + tree.depths.max(1)).tolist(), []
+        for request in self.slots.running():
+            if request.sampling.rule == Rule.TORCH:
+                generator = request.sampling.generator or _default_generator(self._noise.device)
+                with no_capture:
+                    states, firsts[request.slot] = [generator.get_state()], line
+                    for own in self._noise[line : line + depths[request.slot]]:
+                        own.exponential_(generator=generator)
+                        states.append(generator.get_state())
+                self._draws.append((request.slot, generator, states))
+                line += depths[request.slot]
+        self._firsts = workspace.upload("first noise", firsts)
 
-    def __init__(self, texts: Texts, state: State) -> None:
-        self.texts, self.rules = texts, texts.rules
-        self.end_tokens = state.root.new_tensor(sorted(t for t in self.rules.end_tokens if t >= 0))
-
-    def accept(self, tree: Tree, output: Output, state: State, out: Accepted) -> None:
-        device, rows = state.root.device, output._rows
-        if self.rules.sampled:
-            _sample(tree, output.logits.to(device), state.seed, state.position, self.rules, out)
-        elif output._logits.device != device or (rows is not None and rows.is_packed):
-            # Far less to copy than the logits.
-            accept(tree, output._by_request(_argmax(output._logits)).to(device), out=out)
+    def accept(
+        self, tree: Tree, output: Output, state: State, limit: Tensor
+    ) -> tuple[Accepted, Tensor]:
+        """The paths, of at most `limit` tokens, and which of them ended for want of a token."""
+        logits, rows, device = output._logits, output._layout(), state.root.device
+        if not self.is_greedy:
+            accepted = accept(tree, rows.unpack(self._choose(tree, output)))
+        elif rows.is_packed or logits.device != device:  # Far less to copy than the logits.
+            accepted = accept(tree, rows.unpack(argmax(logits)).to(device))
         else:
-            accept_greedy(tree, output.logits, out=out)
-        truncate(out, end_tokens=self.end_tokens, limit=state.remaining, out=out)
+            accepted = accept_greedy(tree, output.logits)
+        failed = (accepted.tokens == NO_TOKEN).any(1)
+        truncate(accepted, limit=limit.minimum(accepted.counts - failed.long()), out=accepted)
+        return accepted, failed & (limit > 0)
 
-    def emit(self, accepted: Accepted) -> None:
-        for group, path in zip(self.texts.groups, accepted.tolist(), strict=True):
-            for depth, token in enumerate(path):
-                if not group.done:
-                    group.append([token])
-                    group.drafted += depth > 0
+    def _choose(self, tree: Tree, output: Output) -> Tensor:
+        sampler, mode, scores, rows = self.sampler, self.mode, output._logits, output._layout()
+        slots, depths = rows.requests, rows.pack(tree.depths)
+        if mode.penalty:
+            on_path, tokens = rows.pack(attention_mask(tree, dtype=torch.bool)), tree.tokens[slots]
+            scores = sampler.penalised(scores, slots, tokens.where(on_path, tokens[:, :1]))
+        chosen = argmax(scores) if Rule.GREEDY in mode.rules else torch.zeros_like(slots)
+        if Rule.SEEDED in mode.rules:
+            drawn = sampler.seeded(scores, slots, depths)
+            chosen = drawn.where(sampler.rules[slots] == int(Rule.SEEDED), chosen)
+        if Rule.TORCH in mode.rules:
+            noise = self._noise[(self._firsts[slots] + depths).clamp_(max=len(self._noise) - 1)]
+            drawn = sampler.by_noise(scores, slots, noise, mode)
+            chosen = drawn.where(sampler.rules[slots] == int(Rule.TORCH), chosen)
+        return chosen
 
-
-class HostAcceptance:
-    """Calls the logits processors and torch's sampling as plain decoding does, depth by depth."""
-
-    in_graph = False
-
-    def __init__(self, texts: Texts) -> None:
-        self.texts, self.rules = texts, texts.rules
-
-    def accept(self, tree: Tree, output: Output, state: State, out: Accepted) -> None:
-        logits, starts = output._flat_logits()
-        chosen = torch.full((len(starts), tree.width), NO_TOKEN, device=HOST)
-        trees, counts, depth = tree.to(chosen), [0] * len(starts), 0
-        walking, rows = self.texts.unfinished() if state.remaining.any() else [], [0] * len(starts)
-        while walking:
-            for group in walking:
-                own = torch.stack([logits[starts[at] + rows[at]] for at in group.requests])
-                group.drafted += (len(own) - len(group.padding_members())) * (depth > 0)
-                tokens = group.append(self._choose(group, own, state, depth))
-                for at, token in zip(group.requests, tokens, strict=True):
-                    chosen[at, rows[at]], counts[at] = token, depth + 1
-            depth += 1
-            # The core finds the children. A group goes on while each of its requests has one.
-            rows = accept(trees, chosen).rows[:, depth].tolist() if depth < tree.width else []
-            walking = [
-                group
-                for group in walking
-                if rows and not group.done and all(rows[at] > 0 for at in group.requests)
-            ]
-        accept(tree, chosen.to(state.root.device), out=out)
-        truncate(out, limit=state.root.new_tensor(counts), out=out)
-
-    def emit(self, accepted: Accepted) -> None:
-        """The processors needed each token at once."""
-
-    def _choose(self, group: Group, logits: Tensor, state: State, depth: int) -> list[int]:
-        """A token for each request, from a copy of its logits, ``[requests, V]``."""
-        logits = logits.to(dtype=torch.float32, device=group.input_ids.device)
-        scores, rules = group.processors(group.input_ids, logits), self.rules
-        if not rules.sampled:
-            tokens = _argmax(scores)
-        elif not rules.seeded:
-            tokens = torch.multinomial(scores.softmax(-1), 1, generator=group.generator)[:, 0]
-        else:
-            own = slice(group.requests[0], group.requests[-1] + 1)
-            rows = scores.to(state.root.device)[:, None]
-            lone = Tree.empty(1, batch=len(rows), like=rows)
-            path = _sample(lone, rows, state.seed[own], state.position[own] + depth, rules, None)
-            tokens = path.tokens[:, 0]
-        if group.scores is not None:
-            group.scores += (rules.warpers(group.input_ids, scores) if rules.warpers else scores,)
-        if group.logits is not None:
-            group.logits += (logits,)
-        return list(tokens.tolist())
+    def emit(self, accepted: Accepted, failed: np.ndarray) -> Integers:
+        """Gives the requests their paths. Returns how much of each a stopping criterion left."""
+        counts, paths = np.zeros(len(self.slots), np.int64), accepted.tolist()
+        for request in self.slots.running():
+            count = 0
+            for token in paths[request.slot]:
+                count += request.finish_reason is None and request.append(token)
+            counts[request.slot] = count
+            if failed[request.slot]:
+                request.end("error", RuntimeError(NO_DISTRIBUTION))
+        if self.mode.penalty:
+            emitted = np.arange(accepted.width) < counts[:, None]
+            self.sampler.note(emitted.nonzero()[0], accepted.tokens[emitted])
+        for slot, generator, states in self._draws:
+            with no_capture:
+                # Give back the unused draws, unless another thread has drawn since.
+                if torch.equal(generator.get_state(), states[-1]):
+                    generator.set_state(states[counts[slot]])
+        return counts
 
 
-def _sample(
-    tree: Tree, logits: Tensor, seed: Tensor, position: Tensor, rules: Rules, out: Accepted | None
+def walk(
+    sampler: Sampler, requests: list[Request], tree: Tree, logits: Tensor, starts: Integers
 ) -> Accepted:
-    bits = seed.view(torch.uint64)
-    return accept_sampled(tree, logits, seed=bits, position=position, **rules.filters, out=out)
+    """Gives the requests one token after another, for as long as their trees have it.
+
+    It reads only the rows that it visits, and can call any processor. `tree` is on the host, and
+    `starts` has each slot's first row in `logits`. Returns the paths, on the host.
+    """
+    batch, width = tree.tokens.shape
+    rows, tokens = np.full((2, batch, width), -1)
+    at, mode = np.zeros(batch, np.int64), mode_of(requests)
+    is_node = tree.parents < np.arange(width)
+    for depth in range(width):
+        together: dict[Group | Rule, list[Request]] = {}
+        for request in requests:
+            group = request.group
+            key = group if group and group.needs_each_token else request.sampling.rule
+            together.setdefault(key, []).append(request)
+        for key, members in together.items():
+            slots = np.array([each.slot for each in members])
+            own = logits[torch.from_numpy(starts[slots] + at[slots])]
+            group = key if isinstance(key, Group) else None
+            tokens[slots, depth] = _next_tokens(sampler, members, group, own, slots, depth, mode)
+        rows[:, depth] = np.where(tokens[:, depth] >= 0, at, -1)
+        is_next = is_node & (tree.parents == at[:, None]) & (tree.tokens == tokens[:, depth, None])
+        at = is_next.argmax(1)
+        children, requests = at.tolist(), []
+        for key, members in together.items():
+            going = [each for each in members if children[each.slot] and each.takes_rows]
+            # A group goes on only while each of its requests has a child.
+            requests += going if len(going) == len(members) or isinstance(key, Rule) else []
+        if not requests:
+            break
+    return paths_on_host(rows, tokens, (rows >= 0).sum(1))
 
 
-def _argmax(logits: Tensor) -> Tensor:
-    """On the host, the core's scan is many times as fast as torch's."""
-    if not logits.is_cpu or logits.ndim != 2:
-        return logits.argmax(-1)
-    lone = Tree.empty(1, batch=len(logits), like=logits)
-    tokens: Tensor = accept_greedy(lone, logits[:, None]).tokens[:, 0]
-    return tokens
+def _next_tokens(
+    sampler: Sampler,
+    requests: list[Request],
+    group: Group | None,
+    logits: Tensor,
+    slots: Integers,
+    depth: int,
+    mode: Mode,
+) -> list[int]:
+    """Emits a token for each request and returns them, with -1 for one that has failed."""
+    rule, device = requests[0].sampling.rule, sampler.workspace.device
+    scores = logits if group is None else group.process(requests, logits)
+    if scores is None:
+        return [-1] * len(requests)
+    index, is_penalised = torch.from_numpy(slots).to(device), mode.penalty and group is None
+    if is_penalised:
+        scores = sampler.penalised(scores.to(device), index)
+    if rule == Rule.GREEDY:
+        picked = argmax(scores)
+    elif rule == Rule.SEEDED:
+        picked = sampler.seeded(scores.to(device), index, depth)
+    else:
+        noise = _noise(requests, group, scores.shape[1])
+        picked = sampler.by_noise(scores.to(device), index, noise.to(device), mode)
+    (chosen,) = _devices.download(picked)
+    is_valid = chosen != NO_TOKEN
+    if is_penalised:
+        sampler.note(slots[is_valid], chosen[is_valid])
+    if not is_valid.all():
+        failed = requests if group else [requests[at] for at in np.flatnonzero(~is_valid)]
+        fail(failed, RuntimeError(NO_DISTRIBUTION))
+    if group is not None:
+        emitted = [] if group.is_done else group.append(requests, chosen.tolist())
+        return emitted or [-1] * len(requests)
+    pairs = zip(requests, chosen.tolist(), strict=True)
+    return [token if not each.finish_reason and each.append(token) else -1 for each, token in pairs]
+
+
+def _noise(requests: list[Request], group: Group | None, vocabulary: int) -> Tensor:
+    """A batch in lockstep draws once for all, as plain decoding does."""
+    first = requests[0].sampling
+    noise = torch.empty(len(requests), vocabulary, dtype=torch.float32, device=first.device)
+    with no_capture:
+        for own, request in zip([noise] if group else noise, requests, strict=False):
+            own.exponential_(generator=request.sampling.generator)
+    return noise
+
+
+def _default_generator(device: torch.device) -> torch.Generator:
+    is_cuda = device.type == "cuda"
+    return torch.cuda.default_generators[device.index] if is_cuda else torch.default_generator

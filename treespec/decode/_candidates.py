@@ -1,5 +1,6 @@
 """Drafted trees on the host, and making one tree of a head's and a lookup's."""
 
+from collections.abc import Iterable
 from enum import IntEnum
 from typing import NamedTuple, Self
 
@@ -11,7 +12,7 @@ from treespec.core._tree import Tree
 
 
 class Source(IntEnum):
-    """Who stands behind a row. Each has a calibration of its own."""
+    """Which drafter proposed the row. Each has a calibration of its own."""
 
     DRAFTER = 0
     BOTH = 1
@@ -34,11 +35,11 @@ class Candidates(NamedTuple):
         return cls(zeros, parents, zeros.astype(np.float32), zeros.astype(np.uint8))
 
 
-def merge(head: Candidates, lookup: Candidates) -> Candidates:
+def merge(head: Candidates, lookup: Candidates, slots: Iterable[int]) -> Candidates:
     """Under each parent the lookup's chances stand, and the head's share what they leave."""
     batch, width = head.tokens.shape
     merged = Candidates.roots(batch, width)
-    for at in range(batch):
+    for at in slots:
         rows: dict[tuple[int, int], int] = {(0, -1): 0}  # by parent and token
         chances = np.zeros((2, 2 * width))
         for own, source in zip(chances, (head, lookup), strict=True):

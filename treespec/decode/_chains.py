@@ -1,11 +1,13 @@
 """Caching tokens that are already known."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from treespec.core._accepted import Accepted
 from treespec.core._tree import Tree
-from treespec.decode._protocols import State, Target
+from treespec.decode._protocols import Target
+from treespec.decode._slots import Slots
 
 
 def chain_parents(sizes: Tensor, width: int) -> Tensor:
@@ -14,24 +16,24 @@ def chain_parents(sizes: Tensor, width: int) -> Tensor:
     return torch.where(rows < sizes[:, None], (rows - 1).clamp_(min=0), rows)
 
 
-def feed_chains(target: Target, state: State, lengths: list[int], chains: list[list[int]]) -> bool:
-    """Adds each request's tokens to its cache, and advances `state` and `lengths` past them.
+def paths_on_host(rows: np.ndarray, tokens: np.ndarray, counts: np.ndarray) -> Accepted:
+    """`Accepted` itself refuses the empty path of a slot that takes no rows."""
+    paths = Accepted.empty(rows.shape[1], batch=len(rows))
+    paths.rows[:], paths.tokens[:], paths.counts[:] = rows, tokens, counts
+    return paths
 
-    Returns whether a buffer has moved.
-    """
-    sizes = list(map(len, chains))
-    width, fed = max(sizes), [at for at, size in enumerate(sizes) if size]
+
+def feed_chains(target: Target, slots: Slots, chains: list[list[int]]) -> None:
+    """Adds each slot's tokens to its cache in one pass, and advances the slots past them."""
+    sizes, remaining = np.array([len(each) for each in chains]), slots.remaining.copy()
+    width, slots.remaining[:] = int(sizes.max()), sizes
+    target.reserve(slots.past, sizes > 0, width)
+    state = slots.upload()
     tokens = state.root.new_tensor([chain + [0] * (width - len(chain)) for chain in chains])
-    state.remaining.copy_(state.root.new_tensor(sizes))
-    moved = target.reserve(lengths, fed, width)
     tree = Tree(tokens, chain_parents(state.remaining, width))
-    output = target.verify(tree, state, sum(sizes) if target.packs else tokens.numel())
-    whole = Accepted.empty(width, batch=len(sizes), like=tokens)
-    rows = torch.arange(width, device=tokens.device)
-    whole.rows.copy_(rows.where(rows < state.remaining[:, None], -1))
-    whole.counts.copy_(state.remaining)
-    target.commit(whole, output, state)
-    state.past.add_(state.remaining)
-    state.position.add_(state.remaining)
-    lengths[:] = [length + size for length, size in zip(lengths, sizes, strict=True)]
-    return moved
+    output = target.verify(tree, state, int(sizes.sum()) if target.packs else tokens.numel())
+    rows = np.where(np.arange(width) < sizes[:, None], np.arange(width), -1)
+    target.commit(paths_on_host(rows, rows, sizes).to(tokens), output, state)
+    slots.past += sizes
+    slots.position += sizes
+    slots.remaining[:] = remaining

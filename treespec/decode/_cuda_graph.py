@@ -1,52 +1,76 @@
-"""Capturing on CUDA: the lines of the loop that no CPU reaches."""
+"""Capturing on CUDA: the lines of the loop that need a card, or a stand-in for `torch.cuda`."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
-from threading import Lock
+from threading import RLock
 from typing import TypeVar
 
 import torch
 
+from treespec.decode._devices import kernel_problem
+
 T = TypeVar("T")
 
-_one_at_a_time = Lock()
+# While any thread captures, torch can neither destroy a graph nor draw from its default generator.
+no_capture = RLock()
 
 
 class CudaGraphs:
-    """Graphs that share one memory pool. So a replay overwrites the results of all the others."""
+    """Graphs that share one memory pool, so a replay overwrites the results of all the others.
+
+    They also have a stream to themselves, because destroying a graph frees its stream's cuBLAS
+    workspace. They must be destroyed together.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.pool = device, torch.cuda.graph_pool_handle()
+        self.stream = torch.cuda.Stream(device)
+        self.nbytes = 0  # that the pool has taken
 
     @staticmethod
     def obstacle(device: torch.device) -> str | None:
-        return None if device.type == "cuda" else "the model is not on a GPU that CuPy can use"
+        if device.type != "cuda":
+            return "the model is not on a GPU"
+        if (problem := kernel_problem(device)) is None:
+            return None
+        extra = f"cuda{str(torch.version.cuda).partition('.')[0]}"
+        return (
+            f"its kernels do not run ({problem}). They need CuPy, from treespec's extra `{extra}`"
+        )
 
     @contextmanager
     def capture_stream(self) -> Iterator[None]:
         """Warm up here too, as libraries keep a workspace for each stream."""
-        own, side = torch.cuda.current_stream(self.device), _side_stream(self.device)
-        with _one_at_a_time, torch.cuda.device(self.device):
-            own.synchronize()
+        with no_capture, torch.cuda.device(self.device):
+            torch.cuda.current_stream(self.device).synchronize()
             try:
-                with torch.cuda.stream(side):
+                with torch.cuda.stream(self.stream):
                     yield
             finally:
-                side.synchronize()
+                self.stream.synchronize()
 
     def capture(self, function: Callable[[], T]) -> tuple[Callable[[], None], T]:
         """Runs nothing. Returns the replay, and the result that each replay writes."""
-        graph = torch.cuda.CUDAGraph()
-        torch.cuda.current_stream().synchronize()
-        graph.capture_begin(self.pool, capture_error_mode="thread_local")
-        try:
-            result = function()
-        finally:
-            graph.capture_end()
+        graph, reserved = torch.cuda.CUDAGraph(), torch.cuda.memory_reserved(self.device)
+        self.stream.synchronize()
+        with _no_collection():
+            graph.capture_begin(self.pool, capture_error_mode="thread_local")
+            try:
+                result = function()
+            finally:
+                graph.capture_end()
+        self.nbytes += max(0, torch.cuda.memory_reserved(self.device) - reserved)
         return graph.replay, result
 
 
-@cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """The collector might find someone's old graph, and destroying that would fail the capture."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

@@ -1,8 +1,10 @@
-"""Where a step's trees and state live."""
+"""Where a step's trees and state live, and waiting for the device."""
 
 from functools import cache
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from treespec.core._accepted import Accepted
 from treespec.core._kv import compact_kv
@@ -12,18 +14,18 @@ HOST = torch.device("cpu")
 
 def state_device(device: torch.device) -> torch.device:
     """The model's device if the core can work there, and otherwise the host."""
-    return device if has_kernels(device) else HOST
+    return HOST if kernel_problem(device) else device
 
 
 @cache
-def has_kernels(device: torch.device) -> bool:
-    """CuPy may be missing, or unable to compile for this GPU."""
+def kernel_problem(device: torch.device) -> str | None:
+    """Why the core cannot work there. CuPy may be missing, or unable to compile for this GPU."""
     slots = torch.arange(3, device=device)
     try:
         compact_kv(slots, Accepted([0, 2, -1], [0, 0, -1], 2).to(slots), 0, axis=0)
-    except Exception:
-        return False
-    return slots.tolist() == [0, 2, 2]
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return None if slots.tolist() == [0, 2, 2] else "a kernel gave a wrong result"
 
 
 def wait_for(device: torch.device) -> None:
@@ -31,3 +33,11 @@ def wait_for(device: torch.device) -> None:
         torch.cuda.current_stream(device).synchronize()
     elif device != HOST:  # Not every device has streams, but each finishes before it copies.
         torch.zeros(1, device=device).cpu()
+
+
+def download(*tensors: Tensor) -> list[np.ndarray]:
+    """All of them on the host, for one wait. A tensor that is there already is not copied."""
+    copies = [each.to(HOST, non_blocking=each.is_cuda) for each in tensors]
+    for device in {each.device for each in tensors if each.is_cuda}:
+        wait_for(device)
+    return [each.numpy() for each in copies]

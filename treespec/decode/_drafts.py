@@ -1,33 +1,104 @@
-"""Bringing either kind of drafter's trees to the host, where each step is sized."""
+"""The loop's one protocol for drafters, and the adapters for the two public ones."""
 
 import math
-from typing import Any, Protocol, TypeGuard
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from treespec.core._accepted import Accepted
 from treespec.core._prune import prune
 from treespec.core._tree import Tree
+from treespec.decode import _devices
 from treespec.decode._candidates import Candidates, merge
-from treespec.decode._graphs import Graphs
-from treespec.decode._protocols import BatchDrafter, Output, State
-from treespec.decode._step import Result, Step
-from treespec.decode._texts import Texts
-from treespec.drafters._protocol import Drafter, Drafting
-from treespec.drafters._request import TOP_LOGITS, Request
+from treespec.decode._protocols import BatchDrafter, Integers, Output, Prefill, State
+from treespec.decode._request import Request
+from treespec.decode._sizing import WIDEST
+from treespec.decode._slots import Slots
+from treespec.drafters import _request as lookup
+from treespec.drafters._protocol import Drafter
 
 
-class Drafts(Protocol):
-    def start(self, prompts: torch.Tensor, output: Output, state: State) -> None: ...
+class Verified(NamedTuple):
+    """What a step gave. All but the logits is on the host."""
 
-    def prepare(self, nodes: int, cost: float) -> None:
-        """The host's work before every step, even one with no drafts."""
+    tree: Tree
+    accepted: Accepted
+    counts: Integers  # of each path's tokens, those that were emitted
+    logits: Tensor  # [rows, V]
+    starts: Integers  # each slot's first row in them
+    top: list[np.ndarray]  # each row's greatest logits and their tokens, or nothing
+    has_nan: bool  # If so, nothing was accepted.
 
-    def propose(self, nodes: int) -> Candidates: ...
 
-    def learn(self, result: Result, accepted: Accepted, emitted: list[list[int]]) -> None:
-        """`accepted` is on the host. Less than its paths may have been `emitted`."""
+class Drafts:
+    """A drafter's work on the requests in some slots."""
+
+    reads_logits = False  # whether it learns from `Verified.top`
+    is_idempotent = True  # whether `commit` may be repeated
+
+    def add(self, own: slice, requests: list[Request], prefill: Prefill) -> None:
+        """Those slots have new requests, with their first tokens."""
+
+    def remove(self, slot: int) -> None:
+        """Its request has ended."""
+
+    def propose(self, nodes: int, cost: float) -> Candidates:
+        """`cost` is what the last draft's time was worth, in tokens. A step may skip this call."""
+        raise NotImplementedError
+
+    def reserve(self, width: int) -> None:
+        """Makes room to commit trees of that width, outside any graph."""
+
+    def commit(self, tree: Tree, accepted: Accepted, output: Output, state: State) -> None:
+        """Takes in a step on the device, inside its graph and before the state advances."""
+
+    def learn(self, verified: Verified, emitted: list[list[int]]) -> None:
+        """Takes in a step on the host, after the slots have advanced."""
+
+    def weights_read(self) -> int:
+        """By its passes in the last step that drafted. Where no clock may count, this does."""
+        return 0
+
+    def memory(self, own: slice) -> Any:
+        """What it has cached for those slots, to come back as a later `Prefill.memory`."""
+
+
+class DeviceDrafts(Drafts):
+    """Drafts for all slots at once, on the device."""
+
+    def __init__(self, slots: Slots) -> None:
+        self.slots, self.workspace = slots, slots.workspace
+
+    def prepare(self, nodes: int, cost: float) -> Hashable:
+        """The host's part of a draft. Returns the Python values that `draft` depends on."""
+
+    def draft(self, state: State, out: Tree) -> Tensor:
+        """As `BatchDrafter.propose`."""
+        raise NotImplementedError
+
+    def propose(self, nodes: int, cost: float) -> Candidates:
+        variant, state, width = self.prepare(nodes, cost), self.slots.upload(), width_for(nodes)
+        out = self.workspace.keep(
+            ("candidates", width), lambda: Tree.empty(width, batch=len(self.slots), like=state.root)
+        )
+
+        def draft() -> list[Tensor]:
+            logprobs = self.draft(state, out)
+            return [out.tokens, out.parents, logprobs.float()]
+
+        found = self.workspace.graphs.run(("propose", width, variant), draft, lambda own: own[:2])
+        tokens, parents, logprobs = _devices.download(*found)
+        # A token that no tree can hold becomes one that no model has, and so is dropped.
+        tokens = np.where(tokens >> 32 == 0, tokens, 2**32 - 1)
+        return Candidates(tokens, parents.copy(), logprobs.clip(max=0), np.zeros_like(tokens, "u1"))
+
+
+def width_for(nodes: int) -> int:
+    return max(WIDEST, 1 + nodes)
 
 
 def is_batch_drafter(drafter: object) -> TypeGuard[BatchDrafter]:
@@ -36,130 +107,136 @@ def is_batch_drafter(drafter: object) -> TypeGuard[BatchDrafter]:
     return not hasattr(drafter, "start") and all(map(callable, methods))
 
 
-def real_tokens(state: State, length: int) -> torch.Tensor:
+def real_tokens(tokens: Tensor, mask: Tensor | None, length: int) -> Tensor:
     """``[B, length]``: which of the prompts' last slots are not padding."""
-    if (mask := state.padding_mask) is None:
-        return state.root.new_ones(len(state.root), length, dtype=torch.bool)
-    return torch.nn.functional.pad(mask != 0, (length - mask.shape[1], 0), value=True)
+    if mask is None:
+        return tokens.new_ones(len(tokens), length, dtype=torch.bool)
+    real = mask.to(tokens.device) != 0
+    return torch.nn.functional.pad(real, (length - mask.shape[1], 0), value=True)
 
 
-def drafts_for(drafter: Any, step: Step, graphs: Graphs, texts: Texts) -> Drafts:
-    if not is_batch_drafter(drafter):
-        return RequestDrafts(drafter, step, graphs, texts)
-    if isinstance(drafter, ManagedDrafter) and drafter.lookup is not None:
-        return MergedDrafts(
-            BatchDrafts(step, graphs), RequestDrafts(drafter.lookup, step, graphs, texts)
-        )
-    return BatchDrafts(step, graphs)
+class BatchDrafts(DeviceDrafts):
+    """The adapter for a `BatchDrafter`. All slots must be filled at once."""
+
+    is_idempotent = False
+
+    def __init__(self, drafter: BatchDrafter, slots: Slots) -> None:
+        super().__init__(slots)
+        self.drafter = drafter
+
+    def add(self, own: slice, requests: list[Request], prefill: Prefill) -> None:
+        device = self.workspace.device
+        mask = None if prefill.mask is None else prefill.mask.to(device)
+        self.state = replace(self.slots.upload(), padding_mask=mask)
+        if self.slots.remaining.any():
+            self.drafter.prefill(prefill.tokens.to(device), prefill.output, self.state)
+
+    def draft(self, state: State, out: Tree) -> Tensor:
+        logprobs = self.drafter.propose(self.state, out=out)
+        if not isinstance(logprobs, Tensor) or logprobs.shape != out.tokens.shape:
+            raise ValueError(
+                f"propose must return a tensor of shape {tuple(out.tokens.shape)}, with each "
+                f"row's log-probability, got {getattr(logprobs, 'shape', type(logprobs).__name__)}"
+            )
+        return logprobs.detach()
+
+    def commit(self, tree: Tree, accepted: Accepted, output: Output, state: State) -> None:
+        self.drafter.commit(tree, accepted, output, self.state)
 
 
-class ManagedDrafter:
-    """A BatchDrafter of our own, which also gets a turn on the host, to grow its buffers."""
+class RequestDrafts(Drafts):
+    """The adapter for a `Drafter`, which works on the host. Its error ends that request alone."""
 
-    lookup: Drafter | None = None  # whose guesses join its trees
+    def __init__(self, drafter: Drafter, slots: Slots, vocabulary: int) -> None:
+        self.drafter, self.slots, self.vocabulary = drafter, slots, vocabulary
+        # By slot. The built-in drafters' requests are served together, with no Python for each.
+        self._built_in: list[lookup.Request | None] = [None] * len(slots)
+        self._others: dict[int, tuple[Request, Any]] = {}
 
-    def prepare(self, nodes: int, cost: float) -> bool:
-        """Comes before every step, with its budget, and the tokens that the last drafting's time
-        was worth. Returns whether the graphs are now stale.
-        """
-        raise NotImplementedError
+    def add(self, own: slice, requests: list[Request], prefill: Prefill) -> None:
+        for request in requests:
+            try:
+                if request.finish_reason is None:
+                    drafting = self.drafter.start(request.prompt + request.tokens)
+                    if type(drafting) is lookup.Request:
+                        self._built_in[request.slot], self.reads_logits = drafting, True
+                    else:
+                        self._others[request.slot] = request, drafting
+            except Exception as error:
+                request.end("error", error)
 
-    def weights_read(self) -> int:
-        """By its passes in the last step that drafted. Where no clock may count, this does."""
-        raise NotImplementedError
+    def remove(self, slot: int) -> None:
+        self._built_in[slot] = None
+        self._others.pop(slot, None)
 
-
-class BatchDrafts:
-    def __init__(self, step: Step, graphs: Graphs) -> None:
-        assert step.drafter is not None
-        self.drafter, self.step, self.graphs = step.drafter, step, graphs
-
-    def start(self, prompts: torch.Tensor, output: Output, state: State) -> None:
-        self.drafter.prefill(prompts.to(state.root.device), output, state)
-
-    def prepare(self, nodes: int, cost: float) -> None:
-        if isinstance(self.drafter, ManagedDrafter) and self.drafter.prepare(nodes, cost):
-            self.graphs.clear()
-
-    def propose(self, nodes: int) -> Candidates:
-        self.graphs.propose()
-        tree = self.step.candidates.to(np.empty(0))
-        logprobs = self.step.logprobs.cpu().numpy().copy()
-        # A token that no tree can hold becomes one that no model has, and so is dropped.
-        tokens = np.where(tree.tokens >> 32 == 0, tree.tokens, 2**32 - 1)
-        return Candidates(tokens, tree.parents.copy(), logprobs, np.zeros(tokens.shape, np.uint8))
-
-    def learn(self, result: Result, accepted: Accepted, emitted: list[list[int]]) -> None:
-        """The step has called `commit`."""
-
-
-class RequestDrafts:
-    """The adapter for a `Drafter`, which works on the host, one request at a time."""
-
-    def __init__(self, drafter: Drafter, step: Step, graphs: Graphs, texts: Texts) -> None:
-        self.drafter, self.step, self.graphs, self.texts = drafter, step, graphs, texts
-        self.draftings: dict[int, Drafting] = {}  # by request
-
-    def start(self, prompts: torch.Tensor, output: Output, state: State) -> None:
-        rows, real = prompts.cpu(), real_tokens(state, prompts.shape[1]).cpu()
-        for at in self.texts.live():
-            prompt = self.texts.sources[at] + rows[at, real[at]].tolist()
-            self.draftings[at] = self.drafter.start(prompt + self.texts.by_request[at])
-
-    def prepare(self, nodes: int, cost: float) -> None:
-        pass
-
-    def propose(self, nodes: int) -> Candidates:
-        batch, width = self.step.logprobs.shape
-        found, padding = Candidates.roots(batch, width), self.texts.padding_requests()
-        for at, remaining in enumerate(self.texts.remaining()):
-            if remaining > 1 and at not in padding:
-                rows = _read(self.draftings[at].propose(nodes), self.step.target.vocabulary, width)
-                own = at, slice(len(rows[0]))
-                found.tokens[own], found.parents[own], found.logprobs[own] = rows
+    def propose(self, nodes: int, cost: float) -> Candidates:
+        found = Candidates.roots(len(self.slots), width_for(nodes))
+        lookup.propose_all(self._built_in, nodes, found.tokens, found.parents, found.logprobs)
+        for at, (request, drafting) in self._others.items():
+            try:
+                if self.slots.remaining[at] > 1:
+                    rows = _read(drafting.propose(nodes), self.vocabulary, width_for(nodes))
+                    own = at, slice(len(rows[0]))
+                    found.tokens[own], found.parents[own], found.logprobs[own] = rows
+            except Exception as error:
+                request.end("error", error)
         return found
 
-    def learn(self, result: Result, accepted: Accepted, emitted: list[list[int]]) -> None:
-        trees, (logits, starts) = result.tree.to(accepted.rows), result.output._flat_logits()
-        top = None
-        if not logits.is_cpu and any(type(each) is Request for each in self.draftings.values()):
-            top = [each.cpu() for each in logits.topk(min(TOP_LOGITS, logits.shape[-1]))]
-        for at, drafting in self.draftings.items():
+    def learn(self, verified: Verified, emitted: list[list[int]]) -> None:
+        trees, accepted, counts, logits, starts, top, _ = verified
+        if self.reads_logits:
+            shown: list[Any] = [*top] or [logits]
+            lookup.update_all(self._built_in, trees, accepted, counts, starts, *shown)
+        for at, (request, drafting) in self._others.items():
             if not emitted[at]:
                 continue
             size = int(trees.sizes[at])
             tree = Tree(trees.tokens[at, :size], trees.parents[at, :size])
             path = Accepted(accepted.rows[at, :size], accepted.tokens[at, :size], len(emitted[at]))
-            own = slice(starts[at], starts[at] + size)
-            if top is not None and type(drafting) is Request:
-                drafting._update_from_top(tree, path, top[0][own], top[1][own])
-            else:  # It may keep the logits, which a replay would overwrite.
-                drafting.update(
-                    tree, path, logits[own].clone() if self.graphs.enabled else logits[own]
-                )
+            own = logits[starts[at] : starts[at] + size]
+            try:  # It may keep the logits, which a replay would overwrite.
+                drafting.update(tree, path, own.clone() if self.slots.workspace.captured else own)
+            except Exception as error:
+                request.finish_reason = None  # An error in its last step still counts.
+                request.end("error", error)
 
 
-class MergedDrafts:
-    def __init__(self, head: BatchDrafts, lookup: RequestDrafts) -> None:
+class MergedDrafts(Drafts):
+    """A head's trees, with a lookup's guesses in them."""
+
+    def __init__(self, head: DeviceDrafts, lookup: RequestDrafts) -> None:
         self.head, self.lookup = head, lookup
 
-    def start(self, prompts: torch.Tensor, output: Output, state: State) -> None:
-        self.head.start(prompts, output, state)
-        self.lookup.start(prompts, output, state)
+    def add(self, own: slice, requests: list[Request], prefill: Prefill) -> None:
+        self.head.add(own, requests, prefill)
+        self.lookup.add(own, requests, prefill)
+        self.reads_logits = self.lookup.reads_logits
 
-    def prepare(self, nodes: int, cost: float) -> None:
+    def remove(self, slot: int) -> None:
+        self.lookup.remove(slot)
+
+    def propose(self, nodes: int, cost: float) -> Candidates:
         """The head can win only the chance that the lookup leaves, so its time weighs more."""
-        if nodes:
-            self.found = found = self.lookup.propose(nodes)
-            taken = (np.exp(found.logprobs) * (found.parents == 0))[:, 1:].sum(1)
-            cost /= max(0.01, 1 - float(taken[self.lookup.texts.live()].min()))
-        self.head.prepare(nodes, cost)
+        found, live = self.lookup.propose(nodes, cost), self.head.slots.remaining > 0
+        taken = (np.exp(found.logprobs) * (found.parents == 0))[live, 1:].sum(1)
+        cost /= max(0.01, 1 - float(taken.min()))
+        return merge(self.head.propose(nodes, cost), found, np.flatnonzero(live))
 
-    def propose(self, nodes: int) -> Candidates:
-        return merge(self.head.propose(nodes), self.found)
+    def reserve(self, width: int) -> None:
+        self.head.reserve(width)
 
-    def learn(self, result: Result, accepted: Accepted, emitted: list[list[int]]) -> None:
-        self.lookup.learn(result, accepted, emitted)
+    def commit(self, tree: Tree, accepted: Accepted, output: Output, state: State) -> None:
+        self.head.commit(tree, accepted, output, state)
+
+    def learn(self, verified: Verified, emitted: list[list[int]]) -> None:
+        self.head.learn(verified, emitted)
+        self.lookup.learn(verified, emitted)
+
+    def weights_read(self) -> int:
+        return self.head.weights_read()
+
+    def memory(self, own: slice) -> Any:
+        return self.head.memory(own)
 
 
 def _read(draft: Any, vocabulary: int, width: int) -> tuple[Any, Any, Any]:

@@ -1,9 +1,8 @@
-"""Running the parts of a step as graphs, and eagerly wherever a graph cannot be trusted."""
+"""Running parts of a step as graphs, and eagerly wherever a graph cannot be trusted."""
 
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -11,12 +10,10 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from treespec.core._tree import Tree
 from treespec.decode import _cuda_graph
-from treespec.decode._protocols import Output, State
-from treespec.decode._step import Result, Shape, Step, advance
 
 T = TypeVar("T")
+Key = tuple[Hashable, ...]  # a part's name, and then all Python values that its kernels depend on
 aten = torch.ops.aten
 
 
@@ -26,112 +23,81 @@ def warn_without_graphs(reason: str) -> None:
 
 
 class Graphs:
-    """A part's first run at a shape is eager. Its second is captured, replayed, and compared with
-    an eager run from the same state. After one failure everything is eager.
+    """A part is captured when its key is first met, and its first replay is compared with an eager
+    rehearsal. After one failure everything is eager.
     """
 
-    def __init__(self, step: Step, enabled: bool, on_failure: Callable[[str], None]) -> None:
-        self._step, self.enabled, self._on_failure = step, enabled, on_failure
-        self._seen: set[Hashable] = set()
-        self._guarded: set[Hashable] = set()
+    def __init__(self, device: torch.device, enabled: bool) -> None:
+        self.device, self.enabled = device, enabled
+        self.failure: type[Exception] | None = None
         self.was_steady = True  # whether the last run took its usual time
-        self.clear()
+        self._graphs: dict[Key, tuple[Callable[[], None], Any]] = {}
+        self._backend: _cuda_graph.CudaGraphs | None = None
+        self._warm: set[Key] = set()
+        self._guarded: set[Hashable] = set()
+
+    @property
+    def nbytes(self) -> int:
+        return 0 if self._backend is None else self._backend.nbytes
 
     def clear(self) -> None:
-        """Call when a buffer has moved. A pool cannot outlive its graphs, so it goes too."""
-        self._graphs: dict[Hashable, tuple[Callable[[], None], Any]] = {}
-        self._backend: _cuda_graph.CudaGraphs | None = None
+        """Destroys the graphs, with their pool and their stream."""
+        if self._backend is not None:
+            with _cuda_graph.no_capture:
+                self._graphs, self._backend = {}, None
 
-    def propose(self) -> None:
-        step = self._step
+    __del__ = clear
 
-        def drafts(_: None) -> list[Tensor]:
-            return [step.candidates.tokens.clone(), step.candidates.parents.clone()]
-
-        def rehearse() -> list[Tensor]:
-            step.propose()
-            return drafts(None)
-
-        self._run("propose", None, step.propose, rehearse, drafts)
-
-    def verify(self, shape: Shape) -> tuple[Tree, Output]:
-        def verify() -> tuple[Tree, Output]:
-            return self._step.verify(shape)
-
-        def logits(verified: tuple[Tree, Output]) -> list[Tensor]:
-            return [verified[1]._logits]
-
-        return self._run("verify", shape, verify, lambda: logits(verify()), logits)
-
-    def whole_step(self, shape: Shape) -> Result:
-        step, before = self._step, None
-        saved: list[tuple[Tensor, Tensor]] = []
-
-        def rehearse() -> list[Tensor]:
-            """All but the drafter's commit, which cannot be undone. Nor can it change the text."""
-            nonlocal before
-            before, after = _copy(step.state), _copy(step.state)
-            overwritten = *_moving(step.state), *step.target.recurrent_states()
-            saved[:] = [(each, each.clone()) for each in overwritten]
-            result = step.accept(*step.verify(shape))
-            step.target.commit(result.accepted, result.output, step.state)
-            advance(after, result.accepted)
-            expected = effects(result, after)
-            undo()
-            return expected
-
-        def effects(result: Result, after: State = step.state) -> list[Tensor]:
-            assert before is not None
-            path = result.accepted.rows.clone(), result.accepted.tokens.clone()
-            cached = step.target.written(before, shape.width)
-            return [result.output._logits, *path, *_moving(after), *cached]
-
-        def undo() -> None:
-            for now, earlier in saved:
-                now.copy_(earlier)
-
-        return self._run("step", shape, lambda: step(shape), rehearse, effects, undo)
-
-    def _run(
+    def run(
         self,
-        part: str,
-        shape: Shape | None,
+        key: Key,
         function: Callable[[], T],
-        rehearse: Callable[[], list[Tensor]],
-        effects: Callable[[T], list[Tensor]],
-        undo: Callable[[], None] = lambda: None,
+        effects: Callable[[T], Sequence[Tensor]],
+        overwritten: Sequence[Tensor] = (),
+        rehearsal: Callable[[], T] | None = None,
     ) -> T:
-        """`rehearse` gives the `effects` that `function` must have, and leaves it still to run."""
-        key = part, shape
+        """`effects` gives the tensors by which two runs are compared. `function` must be idempotent
+        but for the tensors in `overwritten`. Otherwise `rehearsal` is the part of it that is, and
+        the first run is eager, so that the rest is warmed up too.
+        """
         self.was_steady = not self.enabled or key in self._graphs
         if key in self._graphs:
             replay, result = self._graphs[key]
             replay()
             return result  # type: ignore[no-any-return]
-        if not self.enabled or key not in self._seen:
-            self._seen.add(key)
+        if not self.enabled:
             return function()
+        if rehearsal is not None and key not in self._warm:
+            self._warm.add(key)
+            return function()
+        saved = [(each, each.clone()) for each in overwritten]
         try:
-            self._backend = self._backend or _cuda_graph.CudaGraphs(self._step.state.root.device)
+            self._backend = self._backend or _cuda_graph.CudaGraphs(self.device)
             with self._backend.capture_stream():
-                expected = rehearse()
+                expected = [each.clone() for each in effects((rehearsal or function)())]
+                _restore(saved)
                 # The guard is slow, and what it finds does not depend on the shape.
-                with nullcontext() if part in self._guarded else NoWaiting():  # type: ignore[no-untyped-call]
-                    replay, captured = self._backend.capture(function)
-            self._guarded.add(part)
-            replay()
-            if all(map(_agree, effects(captured), expected)):
-                self._graphs[key] = replay, captured
-                return captured
-            reason = "a replay differed from the eager step"
+                with nullcontext() if key[0] in self._guarded else NoWaiting():  # type: ignore[no-untyped-call]
+                    self._graphs[key] = self._backend.capture(function)
+            self._guarded.add(key[0])
+            self._graphs[key][0]()
+            if all(map(_agree, effects(self._graphs[key][1]), expected)):
+                return self._graphs[key][1]  # type: ignore[no-any-return]
+            self.failure, reason = ArithmeticError, "a replay differed from the eager step"
         except Exception as error:  # An error of the step itself comes again below.
+            self.failure = type(error)
             reason = f"the capture failed ({type(error).__name__}: {error})"
         self.enabled = False
         self.clear()
-        undo()
-        eager = function()
-        self._on_failure(reason)
-        return eager
+        _restore(saved)
+        result = function()
+        warn_without_graphs(reason)
+        return result
+
+
+def _restore(saved: list[tuple[Tensor, Tensor]]) -> None:
+    for tensor, earlier in saved:
+        tensor.copy_(earlier)
 
 
 class NoWaiting(TorchDispatchMode):
@@ -173,12 +139,3 @@ def _agree(found: Tensor, expected: Tensor) -> bool:
     same = (found == expected) | (found.isnan() & expected.isnan())
     gap = (found - expected).masked_fill_(same, 0).norm()
     return bool(gap <= max(1e-4, 2 * rounding) * expected.nan_to_num(0, 0, 0).norm())
-
-
-def _moving(state: State) -> list[Tensor]:
-    return [state.root, state.past, state.position, state.remaining]
-
-
-def _copy(state: State) -> State:
-    root, past, position, remaining = (each.clone() for each in _moving(state))
-    return replace(state, root=root, past=past, position=position, remaining=remaining)

@@ -1,14 +1,19 @@
 """What a step is made of: its state, a target, and a drafter."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from treespec.core._accepted import Accepted
 from treespec.core._tree import Tree
 from treespec.decode._rows import Rows
+
+Integers = NDArray[np.int64]
+Booleans = NDArray[np.bool_]
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,18 +62,13 @@ class Output:
         """
         return tuple(map(self._by_request, self._hidden_states))
 
-    def _has_nan(self) -> Tensor:
-        """A NaN in a row's hidden state reaches all of its logits, so a few of them tell."""
-        return self._logits[..., :: max(1, self._logits.shape[-1] // 4)].isnan().any()
-
     def _by_request(self, values: Tensor) -> Tensor:
         return values if self._rows is None else self._rows.unpack(values)
 
-    def _flat_logits(self) -> tuple[Tensor, list[int]]:
-        """``[rows, V]`` with no copy, and each request's first row. It waits for the device."""
-        if self._rows is None:
-            return self._logits[:, 0], list(range(len(self._logits)))
-        return self._logits, self._rows.starts.tolist()[:-1]
+    def _layout(self) -> Rows:
+        """That of a step's rows. A prefill has none."""
+        assert self._rows is not None
+        return self._rows
 
 
 class BatchDrafter(Protocol):
@@ -95,8 +95,19 @@ class BatchDrafter(Protocol):
         """Takes in the verified `tree`, whose width varies. `state` has not yet advanced."""
 
 
+class Prefill(NamedTuple):
+    """The prompts of requests that the model has read together."""
+
+    tokens: Tensor  # [n, T]
+    mask: Tensor | None  # [n, slots]: 0 at padding
+    output: Output
+    length: int  # of the cache, padding included
+    positions: Integers  # [n]: that of each prompt's last token
+    memory: Any = None  # what a head had cached of the same text
+
+
 class Target(Protocol):
-    """A model after its prefill. `lengths` counts each request's cached tokens."""
+    """A model with a cache for each slot. `past` counts each slot's cached tokens."""
 
     @property
     def branching(self) -> bool:
@@ -109,28 +120,25 @@ class Target(Protocol):
     def packs(self) -> bool:
         """Whether a pass may have fewer rows than B * N."""
 
-    def room(self, lengths: list[int], live: list[int]) -> int:
-        """The widest tree for the `live` requests."""
+    def room(self, past: Integers, live: Booleans) -> int:
+        """The widest tree for the `live` slots."""
 
-    def reach(self, lengths: list[int]) -> list[int] | None:
-        """The most tokens that each request may cache in one pass, if there is a limit."""
+    def reach(self, past: Integers) -> Integers | None:
+        """The most tokens that each slot may cache in one pass, if there is a limit."""
 
-    def reserve(self, lengths: list[int], live: list[int], width: int) -> bool:
-        """Prepares for a step, outside any graph. Returns whether a buffer has moved."""
+    def reserve(self, past: Integers, live: Booleans, width: int) -> Hashable:
+        """Prepares for a pass, outside any graph. Returns what else its graph depends on."""
 
     def verify(self, tree: Tree, state: State, rows: int) -> Output:
         """Runs that many of the trees' rows. It may be repeated until `commit`."""
 
     def commit(self, accepted: Accepted, output: Output, state: State) -> None: ...
 
-    def discard(self, lengths: list[int]) -> None:
+    def discard(self, past: Integers) -> None:
         """Wipes out a pass of which nothing was committed, as a hidden NaN would still spread."""
 
-    def rewind(self, lengths: list[int]) -> list[int]:
-        """Goes back to `lengths`, or further if it must. Returns where it is."""
-
     def recurrent_states(self) -> list[Tensor]:
-        """What a commit overwrites. All else that it does, the same step would do again."""
+        """What a commit overwrites. Its other writes are idempotent."""
 
     def written(self, state: State, width: int) -> list[Tensor]:
-        """Copies of what a step from `state` has left in the cache, to check a graph by."""
+        """What a step from `state` has left in the cache, to check a graph by."""

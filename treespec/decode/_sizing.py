@@ -7,22 +7,23 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from treespec.decode._protocols import Integers
 from treespec.planning._costs import speedups
 from treespec.planning._timing import KNOTS, CostCurve, FixedCurve
 
 WIDEST = 64
 FEWEST_CAPTURED = 16  # Fewer drafted rows save a GPU nothing, and each shape costs a capture.
+MOST_DRAFTED = 1024  # nodes in a step, over all requests. No device verifies more for free.
 LONGEST_REST = 64  # in steps
 PRIOR_WEIGHT = 6.0  # of the drafter's own estimate, in tokens
 FADING = 0.9
 
-Integers = NDArray[np.int64]
 Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
-class Offer:
-    """What the drafter has for a step."""
+class Prospects:
+    """What the candidates of a step are worth."""
 
     chances: Floats  # [B, M]: that each row is accepted; 0 for one of no use
     depths: Integers  # [B, M]
@@ -43,21 +44,27 @@ class Batching:
     packs: bool  # A request takes only its own rows, and a finished one none.
     lockstep: bool  # A depth counts only if every request reaches it.
     captured: bool  # Each shape is a graph, so there must be few.
+    closed: bool = True  # All requests are awaited together, so the slowest one matters most.
 
-    def size(self, budget: Integers, offer: Offer, width: int | None = None) -> Size:
+    def size(self, budget: Integers, remaining: Integers, room: int, width: int = 0) -> Size:
         """The least size that holds these nodes. Under graphs, `width` fixes its width."""
-        batch, live = len(budget), int(np.count_nonzero(offer.remaining))
-        budget = np.minimum(budget, offer.room - 1) * (offer.remaining > 0)
+        batch, live = len(budget), int(np.count_nonzero(remaining))
+        budget = np.minimum(budget, room - 1) * (remaining > 0)
         rows, widest = live + int(budget.sum()), 1 + int(budget.max())
-        if self.captured and width is not None:
+        if self.captured and width:
             widest, rows = width, _power_of_two(live) * width
         elif self.captured:
             rows = self.bucket(rows, live)
             widest = self.captured_width(rows, batch) if self.packs else self.bucket(widest, 1)
             widest = widest if budget.any() else 1
-        widest = min(widest, offer.room)
+        widest = min(widest, room)
         rows = min(rows, batch * widest) if self.packs else batch * widest
         return Size(widest, rows, np.minimum(budget, widest - 1))
+
+    def weights(self, remaining: Integers) -> Floats:
+        """What each request's progress is worth."""
+        weights = (remaining / remaining.max()) ** 2.0 if self.closed else 1.0 * (remaining > 0)
+        return np.asarray(weights / weights.sum())
 
     def bucket(self, rows: int, live: int) -> int:
         return _power_of_two(max(rows, FEWEST_CAPTURED) if rows > live else rows)
@@ -72,13 +79,15 @@ class FixedSize:
         self.nodes = nodes
         self.drafting_cost = 0.0  # the tokens that a step's drafting time is worth, if timed
 
-    def budget(self) -> int:
-        """The nodes to ask the drafter for."""
+    def budget(self, requests: int = 1) -> int:
+        """The nodes to ask the drafter for, for each request."""
         return self.nodes
 
-    def choose(self, offer: Offer, batching: Batching) -> Size:
-        usable = np.count_nonzero(offer.chances[:, 1:], axis=1)
-        return batching.size(np.minimum(usable, self.nodes), offer, 1 + self.nodes)
+    def choose(self, prospects: Prospects, batching: Batching) -> Size:
+        usable = np.count_nonzero(prospects.chances[:, 1:], axis=1)
+        return batching.size(
+            np.minimum(usable, self.nodes), prospects.remaining, prospects.room, 1 + self.nodes
+        )
 
     def record(self, size: Size, gain: float, verify: float | None, draft: float) -> None:
         """Takes note of a step: a request's mean tokens, and the seconds if they were typical."""
@@ -96,19 +105,21 @@ class AdaptiveSize(FixedSize):
         self.credit = 1.0  # the plain steps that drafting has saved of late
         self.resting, self.next_rest = 0, 2
 
-    def budget(self) -> int:
-        return 0 if self.resting else self.nodes
+    def budget(self, requests: int = 1) -> int:
+        return (
+            0 if self.resting else min(self.nodes, max(4, MOST_DRAFTED // _power_of_two(requests)))
+        )
 
-    def choose(self, offer: Offer, batching: Batching) -> Size:
+    def choose(self, prospects: Prospects, batching: Batching) -> Size:
         shares = batching.packs and not batching.lockstep
-        options = _Shares(offer, batching) if shares else _EqualWidths(offer, batching)
+        options = _Shares(prospects, batching) if shares else _EqualWidths(prospects, batching)
         times = self.curve.times(options.rows)
         trust = min(1, (PRIOR_WEIGHT + self.gained) / (PRIOR_WEIGHT + self.promised))
         best = int(speedups(1 + trust * options.gains, times + self.draft_seconds, 1).argmax())
         self.plain_seconds, self.expected = times[0], options.expected[best]
         share = self.draft_seconds / (times[best] + self.draft_seconds)
         self.drafting_cost = share * (1 + trust * options.gains[best])
-        return batching.size(options.budget(best), offer)
+        return batching.size(options.budget(best), prospects.remaining, prospects.room)
 
     def record(self, size: Size, gain: float, verify: float | None, draft: float) -> None:
         if size.budget.any():
@@ -135,12 +146,17 @@ class TimedSize(AdaptiveSize):
 
     curve: CostCurve
 
-    def __init__(self, curve: CostCurve) -> None:
+    def __init__(self, curve: CostCurve, met: set[tuple[int, int]] | None = None) -> None:
+        """Where a size's first pass may compile kernels, `met` has the sizes that have had it."""
         super().__init__(curve)
+        self.met = met
         curve.expect_change(0.3)
         self.resting = int(not curve.passes)  # Time one step without drafts, as the baseline.
 
     def record(self, size: Size, gain: float, verify: float | None, draft: float) -> None:
+        if self.met is not None and size[:2] not in self.met:
+            self.met.add(size[:2])
+            verify = None
         if verify is not None:
             self.curve.record(size.rows, verify)
         super().record(size, gain, verify, draft)
@@ -162,16 +178,16 @@ class UntimedSize(AdaptiveSize):
 class _Shares:
     """The options when all requests' nodes compete for the rows. The first has no nodes."""
 
-    def __init__(self, offer: Offer, batching: Batching) -> None:
-        live, chances = int(np.count_nonzero(offer.remaining)), offer.chances[:, 1:]
-        weights = _urgency(offer.remaining)
+    def __init__(self, prospects: Prospects, batching: Batching) -> None:
+        live, chances = int(np.count_nonzero(prospects.remaining)), prospects.chances[:, 1:]
+        weights = batching.weights(prospects.remaining)
         self.owners, columns = np.nonzero(chances)
         chances = chances[self.owners, columns]
         order = np.argsort(-chances * weights[self.owners], kind="stable")
         self.owners, chances, self.batch = self.owners[order], chances[order], len(weights)
         self.rows = _options(live, live + len(order), batching)
         self.nodes = np.minimum(self.rows - live, len(order)) * (np.arange(len(self.rows)) > 0)
-        # The tokens beyond the first: by urgency, and for the mean request.
+        # The tokens beyond the first: by those weights, and for the mean request.
         self.gains = np.append(0, chances * weights[self.owners]).cumsum()[self.nodes]
         self.expected = np.append(0, chances).cumsum()[self.nodes] / live
 
@@ -182,29 +198,23 @@ class _Shares:
 class _EqualWidths:
     """The options when every request has one width."""
 
-    def __init__(self, offer: Offer, batching: Batching) -> None:
-        live = offer.remaining > 0
-        self.usable = np.count_nonzero(offer.chances[:, 1:], axis=1)
+    def __init__(self, prospects: Prospects, batching: Batching) -> None:
+        live = prospects.remaining > 0
+        self.usable = np.count_nonzero(prospects.chances[:, 1:], axis=1)
         self.widths = _options(1, 1 + int(self.usable.max()), batching)
         self.rows = self.widths * (live.sum() if batching.packs else len(live))
-        order = np.argsort(-offer.chances[live], kind="stable")
-        chances = np.take_along_axis(offer.chances[live], order, 1)
+        order = np.argsort(-prospects.chances[live], kind="stable")
+        chances = np.take_along_axis(prospects.chances[live], order, 1)
         if batching.lockstep:
-            depths = np.take_along_axis(offer.depths[live], order, 1)
+            depths = np.take_along_axis(prospects.depths[live], order, 1)
             at_depth = chances[..., None] * (depths[..., None] == np.arange(depths.max() + 1))
             tokens = at_depth.cumsum(1).clip(max=1).prod(0).sum(1)
         else:
-            tokens = _urgency(offer.remaining)[live] @ chances.cumsum(1)
+            tokens = batching.weights(prospects.remaining)[live] @ chances.cumsum(1)
         self.gains = self.expected = tokens.take(self.widths - 1, mode="clip") - 1
 
     def budget(self, option: int) -> Integers:
         return np.asarray(np.minimum(self.usable, self.widths[option] - 1))
-
-
-def _urgency(remaining: Integers) -> Floats:
-    """What each request's progress is worth. A call lasts as long as its slowest request."""
-    weights = (remaining / remaining.max()) ** 2.0
-    return np.asarray(weights / weights.sum())
 
 
 def _options(fewest: int, most: int, batching: Batching) -> Integers:

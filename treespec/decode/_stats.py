@@ -1,5 +1,6 @@
 """What a call did, and where its time went."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from time import perf_counter
 
@@ -51,12 +52,17 @@ class Stopwatch:
     """Books the time since the last lap to one of the statistics."""
 
     def __init__(self, stats: Stats) -> None:
-        self.stats, self.last = stats, perf_counter()
+        self.stats = stats
+        self.restart()
 
-    def lap(self, account: str | None) -> float:
+    def restart(self) -> None:
+        """Begins a step. The time since the last lap was the caller's, and is not booked."""
+        self.last = perf_counter()
+        self.step: defaultdict[str, float] = defaultdict(float)  # seconds, by account
+
+    def lap(self, account: str) -> None:
         now = perf_counter()
         seconds, self.last = now - self.last, now
-        if account:
-            name = f"{account}_seconds"
-            setattr(self.stats, name, getattr(self.stats, name) + seconds)
-        return seconds
+        self.step[account] += seconds
+        name = f"{account}_seconds"
+        setattr(self.stats, name, getattr(self.stats, name) + seconds)

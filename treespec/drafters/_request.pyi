@@ -17,3 +17,16 @@ class Request:
     def _update_from_top(
         self, tree: Tree, accepted: Accepted, top_logits: Any, top_tokens: Any
     ) -> None: ...
+
+def propose_all(
+    requests: list[Request | None], nodes: int, tokens: Any, parents: Any, logprobs: Any
+) -> None: ...
+def update_all(
+    requests: list[Request | None],
+    trees: Tree,
+    paths: Accepted,
+    counts: Any,
+    starts: Any,
+    logits: Any,
+    top_tokens: Any = None,
+) -> None: ...

@@ -51,6 +51,13 @@ cdef struct Node:
     int taken    # how many of its candidates, best first, have been used
 
 
+cdef struct Step:
+    int64_t request, count  # its index in a batch, and the tokens of its path that were emitted
+    int64_t start           # its first row in the logits
+    const View* values      # the logits, or each row's greatest ones, or null
+    const View* tokens      # those of the greatest ones; without data if the logits are whole
+
+
 @cython.final
 cdef class Request:
     cdef Predictor predictor
@@ -79,20 +86,21 @@ cdef class Request:
         return 0
 
     def propose(self, nodes):
-        cdef int64_t row, size, width = 1 + whole_number(nodes, "nodes", 0, TREESPEC_ROW_LIMIT - 1)
-        cdef Node* tree = <Node*>malloc(width * (sizeof(Node) + sizeof(int64_t)))
-        if tree == NULL:
-            raise MemoryError()
+        cdef int64_t row, size, width = width_for(nodes)
+        cdef Node* tree = new_nodes(width)
         try:
-            tree.context, tree.cost, tree.logprob = self.context, 0, 0
-            tree.parent = tree.taken = 0
-            self.predictor.predict(&tree.context, self.number, &tree.forecast)
-            size = self.grow(tree, width) if self.shape is None else self.fill(tree, width)
+            size = self.draft(tree, width)
             return Draft([tree[row].context.tokens[0] for row in range(size)],
                          [tree[row].parent for row in range(size)],
                          [tree[row].logprob for row in range(size)])
         finally:
             free(tree)
+
+    cdef int64_t draft(self, Node* tree, int64_t width) except -1:
+        tree.context, tree.cost, tree.logprob = self.context, 0, 0
+        tree.parent = tree.taken = 0
+        self.predictor.predict(&tree.context, self.number, &tree.forecast)
+        return self.grow(tree, width) if self.shape is None else self.fill(tree, width)
 
     cdef void add_node(self, Node* tree, int64_t row, int64_t parent, int rank) noexcept:
         cdef const Candidate* candidate = ranked(&tree[parent], rank)
@@ -131,66 +139,135 @@ cdef class Request:
         return size
 
     def update(self, tree, accepted, logits=None):
-        self.learn(tree, accepted, logits, None)
+        self.learn_checked(tree, accepted, logits, None)
 
-    def _update_from_top(self, tree, accepted, top_logits, top_tokens):
-        """Takes each row's `TOP_LOGITS` greatest logits and their tokens, both on the host."""
-        self.learn(tree, accepted, top_logits, top_tokens)
-
-    cdef int learn(self, tree, accepted, logits, top_tokens) except -1:
+    cdef int learn_checked(self, tree, accepted, logits, top_tokens) except -1:
         cdef Tree verified = as_tree(tree, "tree")
         cdef Accepted path = as_accepted(accepted, "accepted")
         cdef Extent extent = Extent(HOST, UNBATCHED, verified.width, ABSENT)
         cdef View values, tokens
-        cdef Context root = self.context
-        cdef int64_t i
         check_fits(verified, "tree", extent)
         check_fits(path, "accepted", extent)
         _owners = None if logits is None else view_logits(logits, extent.rows, &values)
-        recycles = logits is not None and self.predictor.recycling
         tokens.data, tokens.ndim = NULL, 0
         if top_tokens is not None:
             _owners = _owners, view_integers(top_tokens, "top_tokens", &tokens)
             extent.columns = values.shape[1]
             check_extent(&tokens, "top_tokens", extent)
-        elif recycles and values.device != HOST:
+        elif logits is not None and self.predictor.recycling and values.device != HOST:
             _owners = view_shortlist(logits, &values, &tokens)
+        cdef Step step = Step(0, path.totals[0], 0, &values, &tokens)
+        if logits is None:
+            step.values = NULL
+        return self.learn(verified, path, step)
+
+    def _update_from_top(self, tree, accepted, top_logits, top_tokens):
+        """Takes each row's `TOP_LOGITS` greatest logits and their tokens, both on the host."""
+        self.learn_checked(tree, accepted, top_logits, top_tokens)
+
+    cdef int learn(self, Tree tree, Accepted path, Step step) except -1:
+        cdef Context root = self.context
+        cdef int64_t i
         # Learning comes first, or recycling would already have told it the answer.
-        for i in range(min(path.totals[0], path.width)):
-            self.append(path.planes[EMITTED, 0, i], True)
-        if recycles:
-            self.recycle_rows(root, verified, path, &values, &tokens)
+        for i in range(min(step.count, path.width)):
+            self.append(path.planes[EMITTED, step.request, i], True)
+        if step.values and self.predictor.recycling:
+            self.recycle_rows(root, tree, path, step)
         return 0
 
-    cdef int recycle_rows(
-        self, Context root, Tree tree, Accepted path, const View* values, const View* tokens
-    ) except -1:
+    cdef int recycle_rows(self, Context root, Tree tree, Accepted path, Step step) except -1:
+        cdef const View* values = step.values
         cdef Context* contexts = <Context*>malloc(tree.width * sizeof(Context))
-        cdef ts_array logits = indexed(values, UNBATCHED), names = indexed(tokens, UNBATCHED)
+        cdef ts_array logits = indexed(values, UNBATCHED), names = indexed(step.tokens, UNBATCHED)
         cdef ts_line line
         cdef Likeliest likeliest
-        cdef int64_t row, parent, rank, depth = 0
+        cdef int64_t row, parent, rank, depth = 0, request = step.request
         cdef bint on_path
         if contexts == NULL:
             raise MemoryError()
         try:
-            for row in range(tree.width):
-                parent = tree.planes[PARENTS, 0, row]
+            for row in range(min(tree.width, values.shape[0] - step.start)):
+                parent = tree.planes[PARENTS, request, row]
                 if row and not ts_below(parent, row):
                     break
                 contexts[row] = contexts[parent] if row else root
                 if row:
-                    extend(&contexts[row], tree.planes[TOKENS, 0, row], False)
-                line = ts_line_at(&logits, 0, row, values.shape[1])
+                    extend(&contexts[row], tree.planes[TOKENS, request, row], False)
+                line = ts_line_at(&logits, 0, step.start + row, values.shape[1])
                 likeliest = likeliest_in(&line, values.shape[1])
                 for rank in range(likeliest.size if names.data else 0):
-                    likeliest.tokens[rank] = ts_get(&names, 0, row, likeliest.tokens[rank])
-                on_path = path.planes[ROWS, 0, depth] == row
+                    likeliest.tokens[rank] = ts_get(
+                        &names, 0, step.start + row, likeliest.tokens[rank])
+                on_path = path.planes[ROWS, request, depth] == row
                 depth += on_path
                 recycle(self.predictor.table, &contexts[row], &likeliest, self.number, on_path)
         finally:
             free(contexts)
         return 0
+
+
+def propose_all(
+    list requests not None, nodes, int64_t[:, :] tokens not None, int64_t[:, :] parents not None,
+    float[:, :] logprobs not None
+):
+    """Writes each request's draft into its line of the arrays. An entry may be None."""
+    cdef int64_t at, row, width = width_for(nodes)
+    cdef Request request
+    if not (
+        len(requests) == tokens.shape[0] == parents.shape[0] == logprobs.shape[0]
+        and width <= tokens.shape[1] == parents.shape[1] == logprobs.shape[1]
+    ):
+        raise ValueError("the arrays must have a line for each request, with room for its nodes")
+    cdef Node* tree = new_nodes(width)
+    try:
+        for at in range(len(requests)):
+            request = requests[at]
+            for row in range(0 if request is None else request.draft(tree, width)):
+                tokens[at, row] = tree[row].context.tokens[0]
+                parents[at, row], logprobs[at, row] = tree[row].parent, tree[row].logprob
+    finally:
+        free(tree)
+
+
+def update_all(
+    list requests not None, Tree trees not None, Accepted paths not None,
+    const int64_t[:] counts not None, const int64_t[:] starts not None, logits, top_tokens=None
+):
+    """`update` for a batch on the host, whose rows of `logits` begin at `starts`.
+
+    With `top_tokens`, the logits are only each row's `TOP_LOGITS` greatest.
+    """
+    cdef Extent extent = Extent(HOST, len(requests), trees.width, ABSENT)
+    cdef View values, tokens
+    cdef Request request
+    cdef int64_t at
+    check_fits(trees, "trees", extent)
+    check_fits(paths, "paths", extent)
+    _owners = view_logits(logits, len(logits), &values)
+    check_device(&values, "logits", HOST)
+    tokens.data, tokens.ndim = NULL, 0
+    if top_tokens is not None:
+        _owners = _owners, view_integers(top_tokens, "top_tokens", &tokens)
+        extent = Extent(HOST, UNBATCHED, values.shape[0], values.shape[1])
+        check_extent(&tokens, "top_tokens", extent)
+    if not len(requests) == counts.shape[0] == starts.shape[0]:
+        raise ValueError("counts and starts must have an entry for each request")
+    for at in range(len(requests)):
+        request = requests[at]
+        if request is not None and counts[at] > 0 and starts[at] >= 0:
+            request.learn(trees, paths, Step(at, counts[at], starts[at], &values, &tokens))
+
+
+cdef int64_t width_for(nodes) except -1:
+    return 1 + whole_number(nodes, "nodes", 0, TREESPEC_ROW_LIMIT - 1)
+
+
+cdef Node* new_nodes(int64_t width) except NULL:
+    """With room after them for the frontier."""
+    cdef Node* tree = <Node*>malloc(width * (sizeof(Node) + sizeof(int64_t)))
+    if tree == NULL:
+        raise MemoryError()
+    return tree
 
 
 cdef object view_logits(logits, int64_t width, View* values):

@@ -4,56 +4,52 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
-from transformers import DynamicCache
 
 from treespec.core._tree import Tree
+from treespec.decode._protocols import Integers
 from treespec.decode._rows import Rows
-from treespec.modeling._attention import Attention
-from treespec.modeling._cache import BorrowedCache
+from treespec.decode._workspace import Workspace
+from treespec.targets._attention import Attention
+from treespec.targets._kv import KeyValues, Pair, Reach
+from treespec.targets._models import UNBOUNDED
 
-SPARE_SLOTS = 1024  # Each time the cache grows, every graph must be captured again.
-MakeAttention = Callable[[BorrowedCache, torch.dtype, bool], Attention]
+MakeAttention = Callable[[KeyValues, torch.dtype, bool], Attention]
 
 
 class Context:
     """Between steps it holds only rows made from the target's own states, and no padding."""
 
     def __init__(
-        self,
-        layers: list[tuple[Tensor, Tensor]],
-        windows: list[int | None],
-        past: Tensor,
-        attention: MakeAttention,
-        *,
-        captured: bool,
-        target: BorrowedCache | None,
+        self, head: Any, workspace: Workspace, batch: int, target: KeyValues | None = None
     ) -> None:
-        """`layers` has keys and values, ``[B, KV, slots, D]``, of which `past` slots are filled."""
-        source = DynamicCache()
-        for index, (keys, values) in enumerate(layers):
-            source.update(keys, values, index)
-        self.cache, self.past = BorrowedCache(source, source.get_seq_length(), windows), past
-        self.captured, self.target = captured, target
-        self.cache.release_source()
-        dtype = layers[0][0].dtype if layers else torch.float32
-        self.attention = attention(self.cache, dtype, captured)
+        """`target` is the target's own cache, for a head that reads it."""
+        samples, reaches = dict(enumerate(head.cached)), [Reach(each) for each in head.windows]
+        self.cache = KeyValues(workspace, "head", batch, samples, reaches)
+        self.past = workspace.buffer("head's past", (batch,), torch.long)
+        self.captured, self.target = workspace.captured, target
+        dtype = head.cached[0][0].dtype if samples else torch.float32
+        self.attention = head.attention(self.cache, dtype, self.captured)
 
-    def layers(self) -> list[tuple[Tensor, Tensor]]:
-        return [group.layers[index][:2] for group, index in self.cache.places.values()]
+    def layers(self, own: slice, length: int) -> list[Pair]:
+        places = (self.cache.places[at] for at in sorted(self.cache.places))
+        return [group.between(index, own, 0, length) for group, index in places]
 
-    def reserve(self, rows: int) -> bool:
-        """Makes room for that many more, outside any graph. Returns whether graphs are stale."""
-        lengths, unbounded = self.past.tolist(), 2**62
-        end = max(lengths) + rows
-        moved = [each.reserve(lengths, end, SPARE_SLOTS, unbounded) for each in self.cache.groups]
-        return self.attention.prepare([0, max(lengths)], rows, unbounded) or any(moved)
+    def load(self, own: slice, layers: list[Pair], length: int) -> None:
+        for group, members in self.cache.members.items():
+            group.load(own, [layers[at] for at in members], range(length), None, UNBOUNDED)
+
+    def reserve(self, ends: Integers) -> None:
+        """Makes room for each slot's rows up to `ends`, outside any graph."""
+        for group in self.cache.groups:
+            group.reserve(ends, 0, UNBOUNDED)
+        self.attention.prepare(np.zeros_like(ends), ends >= 0, int(ends.max()), UNBOUNDED)
 
     @contextmanager
     def during(self, tree: Tree, width: int, first: int = 0) -> Iterator[Any]:
-        """For a pass over the tree's last `width` rows, whose root is `first` slots after the
-        cached ones. Gives the layers' `attention_mask`.
+        """For a pass over the tree's last `width` rows, whose root is `first` places after the
+        cached rows. Gives the layers' `attention_mask`.
         """
         past = (self.past + first).clamp_(min=0) if first else self.past
         with self.attention.during(tree, self.rows(width), past) as mask:

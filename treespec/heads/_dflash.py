@@ -13,19 +13,19 @@ from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
 from treespec.core._best_first import best_first
 from treespec.core._tree import Tree
-from treespec.decode._cache import LayerGroup
 from treespec.decode._chains import chain_parents
-from treespec.decode._growth import Beam, Expand, Plan, top
 from treespec.decode._protocols import State
 from treespec.decode._rows import Rows
 from treespec.heads._checkpoint import Settings
 from treespec.heads._context import Context
+from treespec.heads._growth import Beam, Expand, Plan, top
 from treespec.heads._head import Text
 from treespec.heads._trained import LAYER_SWITCHES, SPECULATORS_KEYS, Trained
-from treespec.modeling._attention import TreeAttention
-from treespec.modeling._models import device_of
-from treespec.modeling._transformers import CACHE
 from treespec.ops._layout import Layout
+from treespec.targets._attention import TreeAttention
+from treespec.targets._kv import LayerGroup
+from treespec.targets._models import device_of
+from treespec.targets._transformers import CACHE
 
 LONGEST_BLOCK = 256
 RANKS = 16  # in each line of the table

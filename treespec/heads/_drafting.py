@@ -1,5 +1,8 @@
-"""A head's work on one call."""
+"""A head's work on the requests in some slots."""
 
+from collections.abc import Hashable
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -7,109 +10,141 @@ from treespec.core._accepted import Accepted
 from treespec.core._topology import Topology
 from treespec.core._tree import Tree
 from treespec.decode._chains import chain_parents
-from treespec.decode._drafts import ManagedDrafter, real_tokens
-from treespec.decode._growth import BEAM, Beam, Plan, Shaped
-from treespec.decode._protocols import Output, State
+from treespec.decode._drafts import DeviceDrafts, Verified, real_tokens
+from treespec.decode._protocols import Integers, Output, Prefill, State
+from treespec.decode._request import Request
 from treespec.decode._sizing import WIDEST
-from treespec.drafters._protocol import Drafter
+from treespec.decode._slots import Slots
+from treespec.decode._workspace import Workspace
 from treespec.heads._context import Context
+from treespec.heads._growth import BEAM, Beam, Shaped
 from treespec.heads._head import Head, Text
 from treespec.heads._memory import Memory
-from treespec.modeling._cache import BorrowedCache
-from treespec.modeling._cpu import CpuLayers
-from treespec.modeling._models import weights_in_pass
+from treespec.targets._cpu import CpuLayers
+from treespec.targets._kv import KeyValues
+from treespec.targets._models import weights_in_pass
 
 DEPTH = 7  # of a scored tree, where the head sets no limit
 PROMPT_ROWS = 256  # in one pass
 
 
-class HeadDrafting(ManagedDrafter):
-    def __init__(
-        self,
-        head: Head,
-        *,
-        captured: bool,
-        shape: Topology | None = None,
-        lookup: Drafter | None = None,
-        target: BorrowedCache | None = None,
-        memory: Memory | None = None,
-    ) -> None:
-        self.head, self.layers, self.lookup = head, head.reads, lookup
-        self.captured, self.shape, self.target, self._earlier = captured, shape, target, memory
-        self.depth = head.depth or DEPTH
-        self.device, self.kernels = next(head.parameters()).device, CpuLayers(head)
-        self.weights = weights_in_pass(head)
-        self.nodes, self.level_cost, self.levels = WIDEST - 1, 0.0, 1
+class HeadDrafts(DeviceDrafts):
+    """A slot's rows in the head's cache are its tokens in the target's, less a fixed shift for
+    the padding and any text that the head never saw.
+    """
 
-    def prefill(self, tokens: Tensor, output: Output, state: State) -> None:
-        head, batch, states = self.head, len(tokens), output.hidden_states
-        length = states[0].shape[1]
-        self.shaped = None if self.shape is None else Shaped(self.shape, state.root.device)
-        self.ends = state.past.clone()
-        layers = [
-            (k.expand(batch, -1, -1, -1), v.expand(batch, -1, -1, -1)) for k, v in head.cached
-        ]
-        past = torch.zeros_like(state.root)
-        if self._earlier is not None:
-            layers, past, _ = self._earlier.up_to(state.past - length)
-        self.context = Context(
-            layers, head.windows, past, head.attention, captured=self.captured, target=self.target
+    def __init__(
+        self, head: Head, slots: Slots, shape: Topology | None, target: KeyValues | None
+    ) -> None:
+        super().__init__(slots)
+        self.head, self.shape, self.depth = head, shape, head.depth or DEPTH
+        self.device, self.kernels = next(head.parameters()).device, CpuLayers(head)
+        self.weights, workspace = weights_in_pass(head), self.workspace
+        self.context = Context(head, workspace, len(slots), target)
+        self.shaped = shape and workspace.keep("shape", lambda: Shaped(shape, workspace.device))
+        self.nodes, self.level_cost, self.levels = WIDEST - 1, 0.0, 1
+        self._shifts, self._ends = np.zeros((2, len(slots)), np.int64)
+
+    def add(self, own: slice, requests: list[Request], prefill: Prefill) -> None:
+        context, rows, last = self._read_prompts(own, prefill)
+        self.context.load(own, context.layers(slice(None), int(rows.max())), int(rows.max()))
+        self._shifts[own], self._ends[own] = prefill.length - rows, prefill.length
+        self.shifts = self.workspace.upload("head's shifts", self._shifts)
+        shape = len(self.slots), *last.shape[1:]
+        self.last = self.workspace.buffer("head's last", shape, last.dtype, last.device)
+        self.last[own] = last
+
+    def _read_prompts(self, own: slice, prefill: Prefill) -> tuple[Context, Integers, Tensor]:
+        """Reads them into a cache of their own, so that no pass has rows for the other slots.
+
+        Also returns the rows that each has there, and what its first draft starts from.
+        """
+        states, device, state = (
+            prefill.output.hidden_states,
+            self.workspace.device,
+            self.slots.upload(),
         )
-        self._earlier, self.last = None, torch.empty(0)
+        batch, length = states[0].shape[:2]
+        context, rows = Context(self.head, Workspace(device), batch), np.zeros(batch, np.int64)
+        if prefill.memory is not None:
+            layers, rows, _ = prefill.memory.up_to(prefill.length - length)
+            context.load(slice(None), layers, int(rows.max()))
+        context.reserve(rows + length)
 
         # Each request's real tokens come first, so that the cache holds no padding.
-        real = real_tokens(state, length).long()
-        order, counts = real.argsort(dim=1, descending=True, stable=True), real.sum(1)
         # Embeddings in the prompt have no tokens.
-        tokens = torch.nn.functional.pad(tokens.long(), (length - tokens.shape[1], 0))
+        tokens = prefill.tokens.to(device, torch.long)
+        tokens = torch.nn.functional.pad(tokens, (length - tokens.shape[1], 0))
+        real = real_tokens(tokens, prefill.mask, length).long()
+        order, counts = real.argsort(dim=1, descending=True, stable=True), real.sum(1)
         following = tokens.gather(1, order).roll(-1, 1)
-        following.scatter_(1, (counts[:, None] - 1).clamp(min=0), state.root[:, None])
-        self.context.reserve(length)
+        following.scatter_(1, (counts[:, None] - 1).clamp(min=0), state.root[own, None])
+        last = None
         for start in range(0, length, PROMPT_ROWS):
-            own = slice(start, start + PROMPT_ROWS)
-            width, first = order[:, own].shape[1], state.position - counts + start
-            self.context.reserve(width)
-            self._read(
-                states, order[:, own], following[:, own], first, (counts - start).clamp(0, width)
+            part, first = slice(start, start + PROMPT_ROWS), state.position[own] - counts + start
+            sizes = (counts - start).clamp(0, order[:, part].shape[1])
+            context.reserve(rows + order[:, part].shape[1])
+            context.past.copy_(torch.from_numpy(rows))
+            last = self._read(
+                context, states, order[:, part], following[:, part], first, sizes, last
             )
+            rows = rows + sizes.cpu().numpy()
+        assert last is not None
+        return context, rows, last
 
-    def prepare(self, nodes: int, cost: float) -> bool:
-        # The commit was a pass too.
-        self.nodes, self.level_cost = nodes or self.nodes, cost / (1 + self.levels)
-        return self.reserve(max(WIDEST, 1 + nodes))
+    def prepare(self, nodes: int, cost: float) -> Hashable:
+        # The 1 counts the commit's forward pass.
+        self.nodes, self.level_cost = nodes, cost / (1 + self.levels)
+        self.reserve(1 + nodes)
+        return nodes
 
     def weights_read(self) -> int:
-        return self.weights * (1 + self.levels)  # The 1 counts the commit's forward pass.
+        return self.weights * (1 + self.levels)
 
-    def reserve(self, rows: int) -> bool:
+    def reserve(self, width: int) -> None:
         """Makes room to commit that many rows, or to draft."""
         branches = BEAM * self.depth if self.shape is None else self.shape.width
-        return self.context.reserve(max(rows, branches, self.head.scratch))
+        rows = (self.slots.past - self._shifts).clip(0)
+        self.context.reserve(rows + max(width, WIDEST, branches, self.head.scratch))
 
-    def propose(self, state: State, *, out: Tree) -> Tensor:
-        cost = None if self.captured else self.level_cost
+    def draft(self, state: State, out: Tree) -> Tensor:
+        cost = None if self.workspace.captured else self.level_cost
         beam = Beam(self.nodes, self.depth, state.remaining > 0, cost)
-        plan: Plan = self.shaped or beam
+        self._follow(state)
         with self.kernels():
-            logprobs = self.head.propose(self.last, state, self.context, plan, out)
-        self.levels = beam.levels
+            logprobs = self.head.propose(self.last, state, self.context, self.shaped or beam, out)
+        # A replay runs no Python, so under graphs the count must not come from the last capture.
+        self.levels = self.levels if self.workspace.captured else beam.levels
         return logprobs
 
     def commit(self, tree: Tree, accepted: Accepted, output: Output, state: State) -> None:
-        path = slice(accepted.width if self.captured else max(1, int(accepted.counts.max())))
+        is_free_to_read = accepted.counts.is_cpu and not self.workspace.captured
+        path = slice(max(1, int(accepted.counts.max())) if is_free_to_read else accepted.width)
         rows, tokens = accepted.rows[:, path].clamp(min=0), accepted.tokens[:, path].clamp(min=0)
-        self._read(output.hidden_states, rows, tokens, state.position, accepted.counts)
-        self.ends.add_(accepted.counts)
+        self._follow(state)
+        text = output.hidden_states, rows, tokens, state.position, accepted.counts
+        self.last.copy_(self._read(self.context, *text, self.last))
+
+    def learn(self, verified: Verified, emitted: list[list[int]]) -> None:
+        np.copyto(self._ends, self.slots.past, where=verified.counts > 0)
+
+    def _follow(self, state: State) -> None:
+        self.context.past.copy_((state.past - self.shifts).clamp_(min=0))
 
     def _read(
         self,
+        context: Context,
         states: tuple[Tensor, ...],
         rows: Tensor,
         following: Tensor,
         first: Tensor,
         counts: Tensor,
-    ) -> None:
-        """Caches the first `counts` of those `rows` of the states, from the position `first` on."""
+        earlier: Tensor | None,
+    ) -> Tensor:
+        """Caches the first `counts` of those `rows` of the states, from the position `first` on.
+
+        Returns what each slot's next draft starts from, which is `earlier` if it has read nothing.
+        """
         width, device = rows.shape[1], self.device
         chosen = [each.take_along_dim(rows.to(each.device)[..., None], 1) for each in states]
         positions = first[:, None] + torch.arange(width, device=first.device)
@@ -118,14 +153,12 @@ class HeadDrafting(ManagedDrafter):
             [each.to(device) for each in chosen], following.to(device), positions.to(device), chain
         )
         with self.kernels():
-            hidden = self.head.read(text, self.context)
-        self.context.past.add_(counts)
+            hidden = self.head.read(text, context)
         counts = counts.to(device)[:, None, None]
         last = hidden.take_along_dim((counts - 1).clamp(min=0), 1)
-        if self.last.numel():
-            self.last.copy_(last.where(counts > 0, self.last))
-        else:
-            self.last = last
+        return last if earlier is None else last.where(counts > 0, earlier)
 
-    def memory(self) -> Memory:
-        return Memory(self.context.layers(), self.context.past, self.ends)
+    def memory(self, own: slice) -> Memory:
+        rows = (self._ends - self._shifts)[own]
+        layers = [(k.clone(), v.clone()) for k, v in self.context.layers(own, int(rows.max()))]
+        return Memory(layers, rows, self._ends[own].copy())

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treespec.decode._growth import Expand, Frontier
 from treespec.decode._protocols import State
 from treespec.heads._checkpoint import Settings
 from treespec.heads._context import Context
 from treespec.heads._dflash import DFlash
+from treespec.heads._growth import Expand, Frontier
 from treespec.heads._head import Head
 
 

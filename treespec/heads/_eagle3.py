@@ -10,8 +10,8 @@ from transformers.models.qwen3 import modeling_qwen3 as qwen3
 from treespec.heads._checkpoint import Settings
 from treespec.heads._head import Autoregressive
 from treespec.heads._trained import LAYER_SWITCHES, SPECULATORS_KEYS, Trained
-from treespec.modeling._models import device_of
-from treespec.modeling._transformers import CACHE
+from treespec.targets._models import device_of
+from treespec.targets._transformers import CACHE
 
 FAMILIES: dict[str, Any] = {
     "llama": (llama.LlamaDecoderLayer, llama.LlamaRotaryEmbedding, llama.LlamaModel.config_class),

@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treespec.decode._cache import LayerGroup
-from treespec.decode._growth import Expand, Frontier
 from treespec.decode._protocols import State
 from treespec.heads._context import Context
+from treespec.heads._growth import Expand, Frontier
 from treespec.heads._head import Head, Text, check_fit
-from treespec.modeling._attention import intercepted
-from treespec.modeling._models import device_of
 from treespec.ops._layout import Scoring
+from treespec.targets._attention import intercepted
+from treespec.targets._kv import LayerGroup
+from treespec.targets._models import device_of
 
 MODEL_TYPES = "gemma4_assistant", "gemma4_unified_assistant"
 
@@ -53,9 +53,10 @@ class Gemma4Assistant(Head):
         shared, masks, assistant, hidden = {}, {}, self.assistant, last
         for kind, layer in self.sources.items():
             group, index = context.target.places[layer]
-            end = group.first + group.capacity if context.captured else int(state.past.max())
-            shared[kind] = group.layers[index].between(group.first, end)
-            masks[kind] = _visible(group, state.past.to(group.device), end)
+            roots = group.indices(state.past).to(group.device)
+            end = group.capacity if context.captured else int(roots.max())
+            shared[kind] = tuple(each[:, :, :end] for each in group.layers[index][:2])
+            masks[kind] = _visible(group, roots, end)
         positions = state.position.to(last.device)[:, None]
 
         def attend(
@@ -101,10 +102,8 @@ class Gemma4Assistant(Head):
         return unscored.scatter_(-1, tokens, scores)
 
 
-def _visible(group: LayerGroup, past: Tensor, end: int) -> Tensor:
-    """``[B, 1, 1, slots]``: the cached tokens that the root sees in the target."""
-    distances = past[:, None] - torch.arange(group.first, end, device=past.device)
-    visible = (distances > 0) & (distances < (group.window or 2**62))
-    if group.hidden is not None:
-        visible &= ~group.hidden[:, : end - group.first]
+def _visible(group: LayerGroup, roots: Tensor, end: int) -> Tensor:
+    """``[B, 1, 1, end]``: the cached tokens that the root sees in the target."""
+    distances = roots[:, None] - torch.arange(end, device=roots.device)
+    visible = (distances > 0) & (distances < (group.window or 2**62)) & ~group.hidden[:, :end]
     return visible[:, None, None]

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from treespec.core._tree import Tree
-from treespec.decode._growth import Expand, Frontier, Plan, grow
 from treespec.decode._protocols import State
 from treespec.heads._context import Context, MakeAttention
-from treespec.modeling._attention import TreeAttention
+from treespec.heads._growth import Expand, Frontier, Plan, grow
+from treespec.targets._attention import TreeAttention
 
 
 def check_fit(*sizes: tuple[str, Any, Any]) -> None:

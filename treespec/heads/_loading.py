@@ -14,7 +14,7 @@ from treespec.heads._dflash import DFlash
 from treespec.heads._dspark import DSpark
 from treespec.heads._eagle3 import Eagle3
 from treespec.heads._head import Head
-from treespec.modeling._models import device_of
+from treespec.targets._models import device_of
 
 FAMILIES: dict[str, Any] = {"eagle3": Eagle3, "dflash": DFlash, "dspark": DSpark}
 

@@ -5,6 +5,8 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
+from treespec.decode._protocols import Integers
+
 ATTRIBUTE = "_treespec_memories"
 
 
@@ -12,12 +14,12 @@ class Memory(NamedTuple):
     """Nothing writes to it."""
 
     layers: list[tuple[Tensor, Tensor]]
-    past: Tensor  # each request's rows
-    ends: Tensor  # the target's slot after the last of them
+    past: Integers  # each request's rows
+    ends: Integers  # its tokens in the target's cache after the last of them
 
-    def up_to(self, slots: Tensor) -> "Memory":
-        lost = (self.ends - slots).clamp(min=0)
-        return Memory(self.layers, (self.past - lost).clamp(min=0), self.ends - lost)
+    def up_to(self, ends: Integers | int) -> "Memory":
+        lost = (self.ends - ends).clip(0)
+        return Memory(self.layers, (self.past - lost).clip(0), self.ends - lost)
 
 
 class _Memories:
@@ -49,5 +51,5 @@ def recall(cache: Any, head: Any, tokens: Tensor, first: int) -> Memory | None:
     start = max(first, earlier_first)
     old, new = earlier[:, start - earlier_first :], tokens[:, start - first :]
     shared = min(old.shape[1], new.shape[1])
-    same = (old[:, :shared] == new[:, :shared]).cumprod(1).sum(1).to(memory.past.device)
+    same = (old[:, :shared] == new[:, :shared]).cumprod(1).sum(1).cpu().numpy()
     return memory.up_to(start + same - 1)  # A row holds the next token too.

@@ -9,8 +9,8 @@ from transformers import DynamicCache, __version__
 from transformers.modeling_layers import MtpLayer, MtpModel
 
 from treespec.heads._head import Autoregressive
-from treespec.modeling._models import device_of
-from treespec.modeling._transformers import expect_no_use_for
+from treespec.targets._models import device_of
+from treespec.targets._transformers import expect_no_use_for
 
 
 class Mtp(Autoregressive):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from treespec.heads._checkpoint import Settings
 from treespec.heads._head import Head, check_fit
-from treespec.modeling._transformers import use_sdpa
+from treespec.targets._transformers import use_sdpa
 
 MOST_LAYERS = 64
 # The keys of every checkpoint that `speculators` writes, which say nothing about the computation.

@@ -1,7 +1,7 @@
 """Tree decoding for transformers models: a faster `generate` with the same output."""
 
 try:
-    from treespec import modeling as _  # noqa: F401 - first, as it checks the version
+    from treespec import targets as _  # noqa: F401 - first, as it checks the version
     from treespec.hf._generate import generate, tree_decoding
 except ModuleNotFoundError as error:
     if error.name not in ("torch", "transformers"):
@@ -12,15 +12,19 @@ except ModuleNotFoundError as error:
     ) from error
 
 from treespec.decode import BatchDrafter
-from treespec.hf._draft_model import ModelDrafter
+from treespec.decode._request import Request
+from treespec.heads._draft_model import ModelDrafter
 from treespec.hf._enable import disable, enable
+from treespec.hf._engine import Engine
 from treespec.hf._heads import load_drafter
 from treespec.hf._prepack import prepack
 from treespec.hf._stats import Stats
 
 __all__ = [
     "BatchDrafter",
+    "Engine",
     "ModelDrafter",
+    "Request",
     "Stats",
     "disable",
     "enable",

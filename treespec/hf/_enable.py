@@ -9,46 +9,51 @@ from functools import update_wrapper
 from operator import itemgetter
 from typing import Any, TypeVar
 
-from treespec.hf._generate import EndsOnce, keywords_for_trees, tree_decoding
+from treespec.hf._generate import EndsOnce, Unswitched, keywords_for_trees, tree_decoding
+from treespec.hf._generate_batch import generate_batch
 from treespec.hf._heads import HeadDrafter
-from treespec.hf._options import OWN_OPTIONS, read_options
-from treespec.hf._support import USE_GENERATE, Refusal
-from treespec.hf._wrappers import unwrapped
+from treespec.hf._options import DRAFTER_OPTIONS, OWN_OPTIONS, check_names, read_options, read_seeds
+from treespec.targets._records import free_workspaces
+from treespec.targets._wrappers import unwrapped
+from treespec.targets.exactness._refusals import USE_GENERATE, Refusal
 
 Model = TypeVar("Model")
-DRAFTER_OPTIONS = "drafter", "assistant_model", "shape"
 IS_ON = "_takes_trees"  # `disable` cannot take out a switch that something has wrapped since.
 
 
 def enable(model: Model, **options: Any) -> Model:
-    """From now on ``model.generate`` decodes through trees, whoever calls it. Returns the model.
+    """From now on the model's `generate` and `generate_batch` use trees. Returns the model.
 
     `options` are those that `generate` adds, and a call may give its own. A call that trees cannot
     serve runs plainly, with one warning for each reason.
     """
     target = _switched(model)
-    if unknown := options.keys() - {*OWN_OPTIONS, *DRAFTER_OPTIONS}:
-        raise TypeError(
-            f"enable takes {', '.join(OWN_OPTIONS)} and assistant_model, got {min(unknown)}; "
-            "transformers' own settings go in model.generation_config"
-        )
-    read_options(target, None, **options)  # A mistake shows here, and not deep in a pipeline.
-    current = target.generate
-    plain = current.plain if isinstance(current, _Enabled) else current
-    target.generate = _Enabled(target, plain, options)
+    check_names("enable", options)
+    # A mistake shows here, and not deep in a pipeline.
+    read_options(target, **_without(options, ("seed",)))
+    read_seeds(options.get("seed"), None)
+    for name, switch in SWITCHES.items():
+        if (current := getattr(target, name, None)) is not None:
+            plain = current.plain if isinstance(current, _Switch) else current
+            setattr(target, name, switch(target, plain, options))
     vars(target)[IS_ON] = True
     return model
 
 
 def disable(model: Any) -> None:
-    """Undoes `enable`, if it is on. Calls that have begun end as they began."""
+    """Undoes `enable`, and frees the buffers and graphs that calls have left with the model.
+
+    Calls that have begun end as they began.
+    """
     target = _switched(model)
     vars(target).pop(IS_ON, None)
-    if isinstance(current := target.generate, _Enabled):
-        if getattr(current.plain, "__func__", None) is getattr(type(target), "generate", ...):
-            vars(target).pop("generate", None)
-        else:
-            target.generate = current.plain
+    free_workspaces(target)
+    for name in SWITCHES:
+        if isinstance(current := getattr(target, name, None), _Switch):
+            if getattr(current.plain, "__func__", None) is getattr(type(target), name, ...):
+                vars(target).pop(name, None)
+            else:
+                setattr(target, name, current.plain)
 
 
 def _switched(model: Any) -> Any:
@@ -62,26 +67,41 @@ def _switched(model: Any) -> Any:
     return target
 
 
-class _Enabled:
-    """A model's `generate`. It keeps nothing of a call, so threads can share it."""
+class _Switch:
+    """Takes the place of a model's method. It keeps nothing of a call, so threads can share it."""
 
     def __init__(self, model: Any, plain: Callable[..., Any], options: dict[str, Any]) -> None:
         self.model, self.plain, self.options = model, plain, options
         self.warned: set[str] = set()
         update_wrapper(self, plain, updated=())
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Enabled":
+    def __call__(self, *inputs: Any, **keywords: Any) -> Any:
+        raise NotImplementedError
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Switch":
         options = dict(self.options)
         if isinstance(options.get("drafter"), HeadDrafter):
             options["drafter"] = options["drafter"]._for_copy(memo)
-        return _Enabled(copy.deepcopy(self.model, memo), copy.deepcopy(self.plain, memo), options)
+        return type(self)(copy.deepcopy(self.model, memo), copy.deepcopy(self.plain, memo), options)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickled model comes back with its plain `generate`, and so opens without treespec."""
+        """A pickled model comes back with its plain method, and so opens without treespec."""
         return itemgetter(0), ([self.plain],)
 
+    def _report(self, reason: str, options: dict[str, Any]) -> None:
+        if (stats := options.get("stats")) is not None:
+            stats.method, stats.reason = "plain", reason
+        if options.get("seed") is not None:
+            reason += "; seed= then has no effect"
+        if reason not in self.warned:
+            self.warned.add(reason)
+            warnings.warn(f"this call runs without treespec, as {reason}", RuntimeWarning, 3)
+
+
+class _Generate(_Switch):
     def __call__(self, *inputs: Any, **keywords: Any) -> Any:
-        if keywords.get("custom_generate") is tree_decoding or IS_ON not in vars(self.model):
+        loop = keywords.get("custom_generate")
+        if loop is tree_decoding or isinstance(loop, Unswitched) or IS_ON not in vars(self.model):
             return self.plain(*inputs, **keywords)
         if 1 < len(inputs) <= len(names := _positional_names(self.plain)):
             keywords = dict(**dict(zip(names[1:], inputs[1:], strict=False)), **keywords)
@@ -108,14 +128,18 @@ class _Enabled:
         defaults = _without(self.options, DRAFTER_OPTIONS) if chosen else self.options
         return defaults | _without(keywords, DRAFTER_OPTIONS) | chosen
 
-    def _report(self, reason: str, options: dict[str, Any]) -> None:
-        if (stats := options.get("stats")) is not None:
-            stats.method, stats.reason = "plain", reason
-        if options.get("seed") is not None:
-            reason += "; seed= then has no effect"
-        if reason not in self.warned:
-            self.warned.add(reason)
-            warnings.warn(f"this call runs without treespec, as {reason}", RuntimeWarning, 3)
+
+class _GenerateBatch(_Switch):
+    def __call__(self, *inputs: Any, **keywords: Any) -> Any:
+        try:
+            if IS_ON in vars(self.model):
+                return generate_batch(self.model, self.options, *inputs, **keywords)
+        except Refusal as refusal:
+            self._report(str(refusal).removesuffix(f", {USE_GENERATE}"), self.options)
+        return self.plain(*inputs, **keywords)
+
+
+SWITCHES = {"generate": _Generate, "generate_batch": _GenerateBatch}
 
 
 def _positional_names(function: Callable[..., Any]) -> list[str]:

@@ -1,7 +1,7 @@
 """The two ways in: our own `generate`, and a `custom_generate` for transformers'."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any, Self
@@ -13,16 +13,16 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput, GenerateEnc
 from treespec.core._shape import TreeShape
 from treespec.core._topology import Topology
 from treespec.decode._protocols import BatchDrafter
+from treespec.decode._request import Request
 from treespec.decode._stats import Stats
-from treespec.decode._texts import Texts
 from treespec.drafters._protocol import Drafter
-from treespec.hf._decoding import decode
-from treespec.hf._options import read_options
-from treespec.hf._plain import PlainSteps
-from treespec.hf._rules import form_groups, max_length
-from treespec.hf._support import PLAIN_CACHES_ONLY, check_call, check_model, refuse
-from treespec.hf._wrappers import unwrapped
-from treespec.modeling import _transformers
+from treespec.hf._call import Call, columns, padded
+from treespec.hf._options import read_options, read_seeds
+from treespec.hf._rules import Rules, prompts_of
+from treespec.targets import _transformers
+from treespec.targets._plain import PlainSteps
+from treespec.targets._wrappers import unwrapped
+from treespec.targets.exactness._refusals import PLAIN_CACHES_ONLY, check_call, check_model, refuse
 
 OTHER_LOOP = "transformers does not combine it with another decoding loop"
 
@@ -61,9 +61,19 @@ def keywords_for_trees(model: Any, given: dict[str, Any]) -> dict[str, Any]:
             refuse(name, OTHER_LOOP)
     if given.get("cache_implementation") == "paged":
         refuse("a paged cache", PLAIN_CACHES_ONLY)
-    options = given | _stop_string_criteria(model, given)
+    options = given | stop_string_criteria(model, given)
     held = _Held(*(options.pop(name, None) for name in ("drafter", "assistant_model", "stats")))
     return options | {"custom_generate": tree_decoding, "drafter": held}
+
+
+class Unswitched:
+    """A `custom_generate` of our own, which `enable` lets through as it is."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.__wrapped__ = function  # transformers reads its signature.
+
+    def __call__(self, *inputs: Any, **keywords: Any) -> Any:
+        return self.__wrapped__(*inputs, **keywords)
 
 
 class _Uncopied:
@@ -108,7 +118,7 @@ def _setting(model: Any, options: dict[str, Any], name: str) -> Any:
     return options.get(name, next((each for each in values if each is not None), None))
 
 
-def _stop_string_criteria(model: Any, options: dict[str, Any]) -> dict[str, Any]:
+def stop_string_criteria(model: Any, options: dict[str, Any]) -> dict[str, Any]:
     """transformers drops the tokenizer before it gets to them, for any `custom_generate`."""
     strings = _setting(model, options, "stop_strings")
     if strings is None or options.get("tokenizer") is None:
@@ -153,7 +163,9 @@ def tree_decoding(
             cleanup.callback(dropped["streamer"].end)
         check_model(model)
         steps = PlainSteps(model, input_ids, generation_config, model_kwargs)
-        check_call(steps, max_length(stopping_criteria))
+        seeds = read_seeds(seed, len(input_ids))
+        rules = Rules(logits_processor, stopping_criteria, generation_config, seeds)
+        check_call(steps, rules.max_length)
         if dropped.get("assistant_tokenizer") is not None:
             refuse("assistant_tokenizer", OTHER_LOOP)
         if dropped.get("synced_gpus") or _transformers.is_sharded_by_fsdp(model):
@@ -165,47 +177,51 @@ def tree_decoding(
             drafter, assistant, stats = drafter.drafter, drafter.assistant, drafter.stats
         options = read_options(
             model,
-            len(input_ids),
             drafter=drafter,
             assistant_model=assistant,
             nodes=nodes,
             shape=shape,
-            seed=seed,
             cuda_graph=cuda_graph,
             row_hooks=row_hooks,
             stats=stats,
             process_group=process_group,
         )
-
-        def make_texts(lockstep: bool) -> Texts:
-            rules = logits_processor, stopping_criteria, generation_config
-            groups = form_groups(input_ids, *rules, seeded=seed is not None, lockstep=lockstep)
-            return Texts(groups, dropped.get("streamer"), _encoder_tokens(steps, inputs_tensor))
-
         cleanup.enter_context(_more_compilations(model))
-        texts = decode(steps, max_length(stopping_criteria), make_texts, options)
+        call = Call(steps, rules.max_length, options)
+        call.prefill()
+        prompts = prompts_of(steps, inputs_tensor)
+        requests = rules.requests(input_ids, prompts, lockstep=call.needs_lockstep())
+        _drain(call, requests, rules, dropped.get("streamer"))
 
-    sequences = texts.sequences(input_ids)
+    new = input_ids.new_tensor(padded(requests, rules.pad), dtype=torch.long)
+    sequences, group = torch.cat([input_ids, new], 1), requests[0].group
     if not generation_config.return_dict_in_generate:
         return sequences
     kind = GenerateEncoderDecoderOutput if steps.prefix else GenerateDecoderOnlyOutput
-    fields: Any = {"scores": texts.groups[0].scores, "logits": texts.groups[0].logits}
+    fields: Any = {"scores": group and group.scores, "logits": group and group.logits}
     fields |= {"sequences": sequences, _transformers.CACHE: steps.returned_cache()}
     return kind(**fields)
 
 
-def _encoder_tokens(steps: PlainSteps, read: torch.Tensor | None) -> list[list[int]] | None:
-    """For each request, if the encoder's input was text."""
-    if not steps.prefix or read is None or read.ndim != 2 or read.is_floating_point():
-        return None
-    read, mask = (
-        read.repeat_interleave(len(steps.text) // len(read), 0),
-        steps.inputs.get("attention_mask"),
-    )
-    if mask is None or mask.shape != read.shape:
-        mask = torch.ones_like(read)
-    known = (mask.to(read.device) != 0) & (read >= 0)
-    return [tokens[real].tolist() for tokens, real in zip(read, known, strict=True)]
+def _drain(call: Call, requests: list[Request], rules: Rules, streamer: Any) -> None:
+    """Runs the requests to their ends, and streams the columns of plain decoding's output."""
+    streamed = 0
+    with closing(call.decode(requests, rules.pad)) as steps:
+        for _ in steps:
+            for request in requests:
+                if request.error is not None:
+                    raise request.error
+            if rules.deadlines and call.options.ranks.agree(rules.is_late(call.prompts))[0]:
+                end = columns(requests)  # All stop where the slowest has got to.
+                for request in requests:
+                    del request.tokens[end:]
+                    request.end("length")
+            while streamer is not None and streamed < columns(requests):
+                column = [
+                    r.tokens[streamed] if streamed < len(r.tokens) else rules.pad for r in requests
+                ]
+                streamer.put(torch.tensor(column, device="cpu"))
+                streamed += 1
 
 
 def _more_compilations(model: Any) -> Any:

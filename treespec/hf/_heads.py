@@ -2,6 +2,7 @@
 
 import copy
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,24 +11,23 @@ from torch import Tensor
 from treespec.core._accepted import Accepted
 from treespec.core._topology import Topology
 from treespec.core._tree import Tree
-from treespec.decode._protocols import Output, State
+from treespec.decode._devices import download
+from treespec.decode._drafts import Drafts, MergedDrafts, RequestDrafts
+from treespec.decode._protocols import Output, Prefill, State, Target
 from treespec.decode._sizing import WIDEST
-from treespec.drafters._drafters import Merged
+from treespec.decode._slots import Slots
+from treespec.decode._workspace import Workspace
 from treespec.drafters._protocol import Drafter
-from treespec.heads._drafting import HeadDrafting
+from treespec.heads._drafting import HeadDrafts
 from treespec.heads._head import Head
 from treespec.heads._loading import head_of, load_head, naming
-from treespec.heads._memory import recall
 from treespec.heads._mtp import Mtp
-from treespec.hf._hooks import muted
-from treespec.hf._method import attention_for_drafting
-from treespec.hf._obstacles import Obstacle
-from treespec.hf._plain import PlainSteps
-from treespec.hf._records import record_of
-from treespec.hf._wrappers import unwrapped
-from treespec.modeling._attention import OwnAttention
-from treespec.modeling._cache import BorrowedCache
-from treespec.modeling._models import device_of
+from treespec.targets._attention import OwnAttention
+from treespec.targets._hooks import muted
+from treespec.targets._models import Obstacle, device_of
+from treespec.targets._records import record_of
+from treespec.targets._wrappers import unwrapped
+from treespec.targets.exactness._method import attention_for_drafting
 
 
 def load_drafter(
@@ -99,13 +99,20 @@ class HeadDrafter:
         return self._head.reads
 
     def prefill(self, tokens: Tensor, output: Output, state: State) -> None:
-        self._wrapped = HeadDrafting(self._head, captured=True)
-        self._wrapped.prefill(tokens, output, state)
+        slots = Slots(Workspace(state.root.device, captured=True), len(tokens))
+        slots.root[:], slots.past[:], slots.position[:] = download(
+            state.root, state.past, state.position
+        )
+        prefill = Prefill(
+            tokens, state.padding_mask, output, int(slots.past[0]), slots.position - 1
+        )
+        self._wrapped = HeadDrafts(self._head, slots, None, None)
+        self._wrapped.add(slice(None), [], prefill)
         # A wrapper gives it no turn between steps, so its cache cannot grow later.
         self._wrapped.reserve(int(state.remaining.max()) + 16 * WIDEST)
 
     def propose(self, state: State, *, out: Tree) -> Tensor:
-        return self._wrapped.propose(state, out=out)
+        return self._wrapped.draft(state, out)
 
     def commit(self, tree: Tree, accepted: Accepted, output: Output, state: State) -> None:
         self._wrapped.commit(tree, accepted, output, state)
@@ -116,15 +123,15 @@ class HeadDrafter:
                 "this head was loaded for another model, device or dtype: call load_drafter again"
             )
 
-    def _begin(
-        self, steps: PlainSteps, cache: BorrowedCache | None, shape: Topology | None, captured: bool
-    ) -> HeadDrafting:
-        lookup = Merged() if self._lookup is True else self._lookup or None
-        return HeadDrafting(
-            self._head,
-            captured=captured,
-            shape=shape,
-            lookup=lookup if shape is None else None,
-            target=cache,
-            memory=recall(steps.cache, self._head, steps.text, steps.slots() - steps.text.shape[1]),
-        )
+    def _drafts(
+        self,
+        slots: Slots,
+        target: Target,
+        shape: Topology | None,
+        new_lookup: Callable[[], Drafter],
+    ) -> Drafts:
+        head = HeadDrafts(self._head, slots, shape, getattr(target, "cache", None))
+        if self._lookup is False or shape is not None:
+            return head
+        lookup = new_lookup() if self._lookup is True else self._lookup
+        return MergedDrafts(head, RequestDrafts(lookup, slots, target.vocabulary))

@@ -1,6 +1,6 @@
 """The options that treespec adds to `generate`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from os import PathLike
@@ -13,10 +13,12 @@ from treespec.core._topology import Topology, in_choice_order
 from treespec.decode._drafts import is_batch_drafter
 from treespec.decode._stats import Stats
 from treespec.drafters._drafters import Merged, as_topology
-from treespec.hf._draft_model import ModelDrafter
+from treespec.drafters._protocol import Drafter
+from treespec.heads._draft_model import ModelDrafter
 from treespec.hf._heads import HeadDrafter, assistant_drafter, named_drafter
 from treespec.hf._ranks import Ranks
 
+DRAFTER_OPTIONS = "drafter", "assistant_model", "shape"
 OWN_OPTIONS = (
     "drafter",
     "nodes",
@@ -27,6 +29,7 @@ OWN_OPTIONS = (
     "stats",
     "process_group",
 )
+OPTIONS = *OWN_OPTIONS, "assistant_model"  # That one is transformers' too.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,42 +37,52 @@ class Options:
     drafter: Any
     shape: Topology | None
     nodes: int | None
-    seeds: list[int]  # as int64
+    new_lookup: Callable[..., Drafter]  # makes the default drafter, given any shape
     cuda_graph: bool | None
     row_hooks: bool
     stats: Stats
     ranks: Ranks
 
 
+def check_names(taker: str, options: dict[str, Any], left_out: str = "") -> None:
+    known = [name for name in OPTIONS if name != left_out]
+    if unknown := options.keys() - known:
+        raise TypeError(
+            f"{taker} takes {', '.join(known)}, got {min(unknown)}; "
+            "transformers' own settings go in model.generation_config"
+        )
+
+
 def read_options(
     model: Any,
-    batch: int | None,
     *,
+    new_lookup: Callable[..., Drafter] = Merged,
     drafter: Any = None,
     assistant_model: Any = None,
     nodes: Any = None,
     shape: Any = None,
-    seed: Any = None,
     cuda_graph: Any = None,
     row_hooks: Any = False,
     stats: Any = None,
     process_group: Any = None,
 ) -> Options:
-    """Checks them for a batch of that size, or with None for any."""
     if stats is not None and not isinstance(stats, Stats):
         raise TypeError(f"stats must be a treespec.hf.Stats, got {type(stats).__name__}")
     if cuda_graph is not None and not isinstance(cuda_graph, bool):
         raise TypeError(f"cuda_graph must be True, False or None, got {cuda_graph!r}")
     if not isinstance(row_hooks, bool):
         raise TypeError(f"row_hooks must be True or False, got {row_hooks!r}")
-    drafter = _choose_drafter(model, drafter, assistant_model, shape)
+    if drafter is None and assistant_model is None:
+        drafter = new_lookup(shape)
+    else:
+        drafter = _choose_drafter(model, drafter, assistant_model, shape)
     if nodes is None and shape is not None:
         nodes = as_topology(shape).width - 1
     return Options(
         drafter=drafter,
         shape=None if shape is None else in_choice_order(as_topology(shape)),
         nodes=None if nodes is None else checked_integer(nodes, "nodes", 0, MAX_PATHS),
-        seeds=_read_seeds(seed, batch),
+        new_lookup=new_lookup,
         cuda_graph=cuda_graph,
         row_hooks=row_hooks,
         stats=stats or Stats(),
@@ -80,8 +93,6 @@ def read_options(
 def _choose_drafter(
     model: Any, drafter: Any, assistant: Any, shape: TreeShape | Topology | None
 ) -> Any:
-    if drafter is None and assistant is None:
-        return Merged(shape)
     if drafter is None:
         return assistant_drafter(assistant, model) or ModelDrafter(assistant, shape)
     is_name = isinstance(drafter, str | PathLike)
@@ -106,9 +117,11 @@ def _choose_drafter(
     return drafter
 
 
-def _read_seeds(seed: Any, batch: int | None) -> list[int]:
-    """Each request's 64 bits, as a signed number."""
-    given: Any = 0 if seed is None else seed.tolist() if hasattr(seed, "tolist") else seed
+def read_seeds(seed: Any, batch: int | None) -> list[int] | None:
+    """Each request's 64 bits, as a signed number. If `batch` is None, any number will do."""
+    if seed is None:
+        return None
+    given: Any = seed.tolist() if hasattr(seed, "tolist") else seed
     is_many = isinstance(given, Sequence) and not isinstance(given, str | bytes)
     seeds = list(given) if is_many else [given]
     for each in seeds:
@@ -117,7 +130,7 @@ def _read_seeds(seed: Any, batch: int | None) -> list[int]:
         if not 0 <= int(each) < 2**64:
             raise ValueError(f"seed must be in 0..{2**64 - 1}, got {each}")
     if not is_many:
-        seeds = [int(seeds[0]) + request for request in range(batch or 1)]
+        seeds = [int(seeds[0]) + request for request in range(1 if batch is None else batch)]
     if batch not in (None, len(seeds)):
         raise ValueError(f"seed must be one number or one for each of {batch}, got {len(seeds)}")
     return [(int(each) + 2**63) % 2**64 - 2**63 for each in seeds]

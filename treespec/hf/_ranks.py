@@ -5,8 +5,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from treespec.modeling._models import device_of
-from treespec.modeling._transformers import device_mesh
+from treespec.targets._models import device_of
+from treespec.targets._transformers import device_mesh
 
 
 class Ranks:

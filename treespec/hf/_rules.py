@@ -1,4 +1,4 @@
-"""Reading transformers' processors and stopping criteria as the loop's rules."""
+"""Reading transformers' processors and stopping criteria as the requests' own settings."""
 
 import copy
 import math
@@ -6,9 +6,12 @@ from typing import Any
 
 import torch
 import transformers as hf
+from torch import Tensor
 
-from treespec.decode._texts import Group, Rules
-from treespec.modeling._transformers import pad_token
+from treespec.decode._drafts import real_tokens
+from treespec.decode._request import Group, Request, Rule, Sampling
+from treespec.targets._plain import PlainSteps
+from treespec.targets._transformers import pad_token
 
 ROW_WISE = {
     hf.EpsilonLogitsWarper,
@@ -32,7 +35,7 @@ ROW_WISE = {
     hf.TopPLogitsWarper,
     hf.TypicalLogitsWarper,
 }
-# The warpers that the core's sampling can stand in for, in the order in which it applies them.
+# The warpers that `Sampling` can stand in for, in the order in which it applies them.
 FILTERS = {
     hf.TemperatureLogitsWarper: "temperature",
     hf.TopKLogitsWarper: "top_k",
@@ -41,41 +44,139 @@ FILTERS = {
 }
 
 
-def form_groups(
-    input_ids: torch.Tensor,
-    processors: Any,
-    criteria: Any,
-    options: Any,
-    *,
-    seeded: bool,
-    lockstep: bool,
-) -> list[Group]:
-    filters: dict[str, Any] = {}
-    warpers = None
-    if seeded and options.do_sample:
-        processors, warpers, filters = _split_off_filters(processors)
-    rules = _read_rules(criteria, options, seeded, filters, warpers)
-    requests = list(range(len(input_ids)))
-    if len(requests) == 1 or lockstep or not _allow_own_speeds(rules, processors):
-        return [Group(requests, input_ids, processors, rules)]
-    groups = [
-        Group([request], input_ids[[request]], _for_request(processors, request), rules)
-        for request in requests
-    ]
-    # On one generator, the order of draws would depend on the widths, and so on the clock.
-    for group in groups if rules.sampled and not seeded else ():
-        seed = int(torch.randint(2**62, (), device="cpu"))
-        group.generator = torch.Generator(input_ids.device).manual_seed(seed)
-    return groups
+class Rules:
+    """A call's settings. The commonest become numbers, which need no call for each token."""
+
+    def __init__(
+        self, processors: Any, criteria: Any, config: Any, seeds: list[int] | None
+    ) -> None:
+        def of_kind(kind: type) -> list[Any]:
+            return [each for each in criteria if type(each) is kind]
+
+        lengths, ends = of_kind(hf.MaxLengthCriteria), of_kind(hf.EosTokenCriteria)
+        # A caller's own criterion replaces the one from the options.
+        self.max_length: int = min([2**60, *(each.max_length for each in lengths)])
+        self.end_tokens = frozenset(t for e in ends for t in e.eos_token_id.view(-1).tolist())
+        self.deadlines = of_kind(hf.MaxTimeCriteria)  # checked once a pass, and agreed across ranks
+        counted = {id(each) for each in lengths + ends + self.deadlines}
+        self.criteria = hf.StoppingCriteriaList(c for c in criteria if id(c) not in counted)
+        # With no end token, plain decoding lets a stopped request run on until all have stopped.
+        self.pad = pad_token(config) if any(hasattr(c, "eos_token_id") for c in criteria) else None
+        self.keeps_scores = bool(config.return_dict_in_generate and config.output_scores)
+        self.keeps_logits = bool(config.return_dict_in_generate and config.output_logits)
+        self.processors, self.seeds = processors, seeds
+        self.rule = (Rule.SEEDED if seeds else Rule.TORCH) if config.do_sample else Rule.GREEDY
+
+    def requests(
+        self, input_ids: Tensor, prompts: list[list[int]], *, lockstep: bool, apart: bool = False
+    ) -> list[Request]:
+        """One for each row. Requests that are `apart` never draw from torch's default generator."""
+        count, length = input_ids.shape
+        together = count > 1 and (lockstep or not self._allow_own_speeds())
+        filters: dict[str, Any]
+        rest, warpers, filters = self.processors, None, {}
+        if self.rule != Rule.GREEDY:
+            rest, warpers, filters = _split_off_filters(self.processors)
+        has_penalty_alone = list(map(type, rest)) == [hf.RepetitionPenaltyLogitsProcessor]
+        is_ordinary = not (together or self._keeps() or (rest and not has_penalty_alone))
+        penalised: list[list[int]] = [[]] * count
+        if is_ordinary and rest:
+            filters["penalty"], penalised, rest = (
+                rest[0].penalty,
+                _penalised(rest[0], input_ids),
+                [],
+            )
+        elif not is_ordinary and self.rule == Rule.TORCH:
+            rest, warpers, filters = self.processors, None, {}
+
+        shared = self._group(input_ids, rest, warpers) if together else None
+        requests = []
+        for row, prompt in enumerate(prompts):
+            group, generator = shared, None
+            if not together and (rest or self.criteria or self._keeps()):
+                group = self._group(
+                    input_ids[[row]], _for_row(rest, row) if count > 1 else rest, warpers
+                )
+            # On one generator, the order of draws would depend on the widths, and so on the clock.
+            if self.rule == Rule.TORCH and (apart or (count > 1 and not together)):
+                seed = int(torch.randint(2**62, (), device="cpu"))
+                generator = torch.Generator(input_ids.device).manual_seed(seed)
+            sampling = Sampling(
+                rule=self.rule,
+                penalised=penalised[row],
+                seed=self.seeds[row] if self.seeds else 0,
+                generator=generator,
+                device=input_ids.device,
+                **filters,
+            )
+            # Plain decoding emits a token even if the prompt is at the limit.
+            limit = max(1, self.max_length - length)
+            requests.append(
+                Request(
+                    prompt=prompt,
+                    limit=limit,
+                    end_tokens=self.end_tokens,
+                    sampling=sampling,
+                    group=group,
+                )
+            )
+        return requests
+
+    def is_late(self, input_ids: Tensor) -> bool:
+        return any(deadline(input_ids, None).any() for deadline in self.deadlines)
+
+    def _keeps(self) -> bool:
+        return self.keeps_scores or self.keeps_logits
+
+    def _allow_own_speeds(self) -> bool:
+        return (
+            not self._keeps()
+            and all(type(each) in ROW_WISE for each in self.processors)
+            and all(type(each) is hf.StopStringCriteria for each in self.criteria)
+            and (self.pad is not None or not (self.criteria or self.end_tokens))
+        )
+
+    def _group(self, input_ids: Tensor, processors: Any, warpers: Any) -> Group:
+        return Group(
+            input_ids=input_ids,
+            processors=hf.LogitsProcessorList(processors),
+            criteria=self.criteria,
+            pad=self.pad,
+            scores=() if self.keeps_scores else None,
+            logits=() if self.keeps_logits else None,
+            warpers=warpers if self.keeps_scores else None,
+        )
 
 
-def max_length(criteria: Any) -> int:
-    """A caller's own criterion replaces the one from the options."""
-    return min([2**60, *(c.max_length for c in criteria if type(c) is hf.MaxLengthCriteria)])
+def prompts_of(steps: PlainSteps, encoder_input: Tensor | None) -> list[list[int]]:
+    """Each request's real tokens, after those that an encoder has read if that was text."""
+    prompts = _real_rows(steps.text, real_tokens(steps.text, steps.mask, steps.text.shape[1]))
+    read = encoder_input
+    if not steps.prefix or read is None or read.ndim != 2 or read.is_floating_point():
+        return prompts
+    read, mask = (
+        read.repeat_interleave(len(prompts) // len(read), 0),
+        steps.inputs.get("attention_mask"),
+    )
+    real = read >= 0
+    if mask is not None and mask.shape == read.shape:
+        real &= mask.to(read.device) != 0
+    return [first + last for first, last in zip(_real_rows(read, real), prompts, strict=True)]
+
+
+def _real_rows(tokens: Tensor, real: Tensor) -> list[list[int]]:
+    pairs = zip(tokens.cpu().numpy(), real.cpu().numpy(), strict=True)
+    return [row[own].tolist() for row, own in pairs]
+
+
+def _penalised(processor: Any, input_ids: Tensor) -> list[list[int]]:
+    skipped = processor.prompt_ignore_length
+    starts = skipped.tolist() if isinstance(skipped, Tensor) else [skipped or 0] * len(input_ids)
+    return [row[start:] for row, start in zip(input_ids.tolist(), starts, strict=True)]
 
 
 def _split_off_filters(processors: Any) -> tuple[Any, Any, dict[str, Any]]:
-    """The first processors, the last ones that the core can apply, and their settings."""
+    """The first processors, the last ones that `Sampling` can hold, and their settings."""
     split, filters = len(processors), {}
     for kind, name in reversed(FILTERS.items()):
         last = processors[split - 1] if split else None
@@ -90,45 +191,9 @@ def _split_off_filters(processors: Any) -> tuple[Any, Any, dict[str, Any]]:
     return as_list(processors[:split]), as_list(processors[split:]), filters
 
 
-def _read_rules(
-    criteria: Any, options: Any, seeded: bool, filters: dict[str, Any], warpers: Any
-) -> Rules:
-    def of_kind(kind: type) -> list[Any]:
-        return [each for each in criteria if type(each) is kind]
-
-    lengths, ends = of_kind(hf.MaxLengthCriteria), of_kind(hf.EosTokenCriteria)
-    deadlines = of_kind(hf.MaxTimeCriteria)
-    counted = {id(each) for each in lengths + ends + deadlines}
-    # With no end token, plain decoding lets a stopped request run on until all have stopped.
-    pads = any(hasattr(each, "eos_token_id") for each in criteria)
-    keeps_scores = bool(options.return_dict_in_generate and options.output_scores)
-    return Rules(
-        max_length=max_length(criteria),
-        end_tokens=frozenset(t for each in ends for t in each.eos_token_id.view(-1).tolist()),
-        pad=pad_token(options) if pads else None,
-        criteria=hf.StoppingCriteriaList(each for each in criteria if id(each) not in counted),
-        deadlines=deadlines,
-        sampled=bool(options.do_sample),
-        seeded=seeded,
-        filters=filters,
-        warpers=warpers if keeps_scores else None,
-        keeps_scores=keeps_scores,
-        keeps_logits=bool(options.return_dict_in_generate and options.output_logits),
-    )
-
-
-def _allow_own_speeds(rules: Rules, processors: Any) -> bool:
-    return (
-        not (rules.keeps_scores or rules.keeps_logits)
-        and all(type(each) in ROW_WISE for each in processors)
-        and all(type(each) is hf.StopStringCriteria for each in rules.criteria)
-        and (rules.pad is not None or not (rules.criteria or rules.end_tokens))
-    )
-
-
-def _for_request(processors: Any, request: int) -> Any:
+def _for_row(processors: Any, row: int) -> Any:
     own = hf.LogitsProcessorList(map(copy.copy, processors))
     for processor in own:
         if isinstance(getattr(processor, "prompt_ignore_length", None), torch.Tensor):
-            processor.prompt_ignore_length = processor.prompt_ignore_length[[request]]
+            processor.prompt_ignore_length = processor.prompt_ignore_length[[row]]
     return own

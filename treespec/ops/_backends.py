@@ -18,6 +18,10 @@ TRITON_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _verdicts: dict[tuple[Any, ...], bool] = {}
 
 
+class MissingKernelError(RuntimeError):
+    """A graph cannot hold the torch operations that stand in for the Triton kernel."""
+
+
 def is_fast_on(device: torch.device) -> bool:
     """Elsewhere the operator waits for the device, once for each request."""
     has_triton = device.type == "cuda" and not torch.version.hip and find_spec("triton")
@@ -56,7 +60,9 @@ def _run(query: Tensor, keys: Tensor, values: Tensor, *rest: Any) -> Tensor:
 
             return _triton.attend(*arguments)
         if torch.cuda.is_current_stream_capturing():
-            raise RuntimeError("without its Triton kernel, tree attention waits for the device")
+            raise MissingKernelError(
+                "without its Triton kernel, tree attention waits for the device"
+            )
         return _folded.attend(*arguments)
 
 

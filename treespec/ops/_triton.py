@@ -73,9 +73,9 @@ def attend_share(
         seen = real[:, None] & context[None, :]
         if WINDOWED:
             seen &= slot[None, :] >= oldest[:, None]
-        if block + BLOCK > past:
-            drafted = real[:, None] & (held & ~cached)[None, :]
-            seen |= tl.load(mask_rows[:, None] + (slot - past)[None, :], drafted, -1.0) == 0
+        # Loaded for every block: under an `if`, Triton cannot compile float32 with a key mask.
+        drafted = real[:, None] & (held & ~cached)[None, :]
+        seen |= tl.load(mask_rows[:, None] + (slot - past)[None, :], drafted, -1.0) == 0
         scores = tl.where(seen, scores, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, fade = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
@@ -111,12 +111,20 @@ def merge_shares(
     tl.store(out + line * VALUE_DIM + dim, mixed.to(out.dtype.element_ty), dim < VALUE_DIM)
 
 
+def capability_of(device: torch.device) -> int:
+    """Triton's interpreter, on the CPU, takes the tiles of a large card."""
+    major, minor = torch.cuda.get_device_capability(device) if device.type == "cuda" else (9, 0)
+    return 10 * major + minor
+
+
 def attend(query: Tensor, keys: Tensor, values: Tensor, layout: Layout, scoring: Scoring) -> Tensor:
     (rows, heads, key_dim), (requests, kv_heads, slots, value_dim) = query.shape, values.shape
     (_, width, size), group = layout.tree_mask.shape, heads // kv_heads
     dim = max(16, triton.next_power_of_2(max(key_dim, value_dim)))
     # Longer lines take smaller tiles, to stay within every card's shared memory.
-    block = max(16, min(64, 2**14 // (dim * query.element_size())))
+    # A T4 has the least of it, and its products widen half precision to four bytes there.
+    is_small = capability_of(query.device) < 80
+    block = max(16, min(64, 2**14 // (dim * (8 if is_small else query.element_size()))))
     tile = max(16, min(block, triton.next_power_of_2(width * group)))
     tiles = triton.cdiv(width * group, tile)
     busy = kv_heads * max(requests, triton.cdiv(rows * group, tile))
@@ -133,7 +141,7 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, layout: Layout, scoring:
         width, size, slots, layout.window or 0, scoring.scale, scoring.softcap or 0.0,
         kv_heads, group, key_dim, value_dim, dim, tile, block, shares,
         layout.window is not None, scoring.softcap is not None, layout.key_mask is not None,
-        num_warps=4, num_stages=2,
+        num_warps=4, num_stages=1 if is_small else 2,
     )  # fmt: skip
     merge_shares[(rows * heads,)](
         parts, log_sums, layout.starts, sinks, out, requests,

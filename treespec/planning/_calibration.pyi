@@ -1,5 +1,4 @@
-from collections.abc import Container
-from typing import final
+from typing import Any, final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +14,7 @@ class Calibration:
         sources: NDArray[np.uint8],
         max_depths: NDArray[np.int64],
         vocabulary: int,
-        end_tokens: Container[int],
+        end_tokens: list[Any],
     ) -> tuple[NDArray[np.float32], NDArray[np.float64]]: ...
     def record(
         self,

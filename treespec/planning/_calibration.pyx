@@ -37,22 +37,24 @@ cdef class Calibration:
     def rate(
         self, Tree tree not None, const float[:, :] stated not None,
         const uint8_t[:, :] sources not None, const int64_t[:] max_depths not None,
-        int64_t vocabulary, end_tokens
+        int64_t vocabulary, list end_tokens not None
     ):
         """Each row's corrected log-probability, and the chance of its whole path.
 
         The chance is 0 for a row that is of no use, and all below it: one that is too deep, or
         whose token the model lacks. An end token needs no row, as its parent's logits emit it.
+        `end_tokens` has a collection for each request.
         """
         cdef int64_t request, row, parent, token
         cdef double chance
         check_shape(tree, stated, sources, max_depths.shape[0])
+        check_shape(tree, stated, sources, len(end_tokens))
         shape = tree.requests, tree.width
         logprob_array, chance_array = np.full(shape, -INFINITY, np.float32), np.zeros(shape)
         cdef float[:, ::1] logprobs = logprob_array
         cdef double[:, ::1] chances = chance_array
         for request in range(tree.requests):
-            logprobs[request, 0], chances[request, 0] = 0, 1
+            logprobs[request, 0], chances[request, 0], ends = 0, 1, end_tokens[request]
             for row in range(1, tree.width):
                 parent = tree.planes[PARENTS, request, row]
                 token = tree.planes[TOKENS, request, row]
@@ -62,7 +64,7 @@ cdef class Calibration:
                     chances[request, parent] > 0
                     and tree.planes[DEPTHS, request, row] <= max_depths[request]
                     and ts_below(token, vocabulary)
-                    and token not in end_tokens
+                    and token not in ends
                 ):
                     chance = chance_of(stated[request, row])
                     chance = max(1e-30, self.corrected(chance, sources[request, row]))

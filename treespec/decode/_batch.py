@@ -1,0 +1,136 @@
+"""The decode loop: the requests in the slots, which join and leave between steps."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from treespec.decode._candidates import Candidates
+from treespec.decode._drafts import Drafts, Verified
+from treespec.decode._planner import Plan, Planner
+from treespec.decode._protocols import Prefill, Target
+from treespec.decode._request import Request
+from treespec.decode._runner import Runner
+from treespec.decode._sizing import FixedSize
+from treespec.decode._slots import Slots
+from treespec.decode._stats import Stopwatch
+
+Agree = Callable[..., list[float]]  # gives the greatest of each value over a model's ranks
+
+
+class Batch:
+    def __init__(
+        self,
+        target: Target,
+        slots: Slots,
+        drafts: Drafts,
+        sizing: FixedSize,
+        watch: Stopwatch,
+        *,
+        closed: bool,
+        agree: Agree,
+    ) -> None:
+        self.target, self.slots, self.drafts, self.sizing = target, slots, drafts, sizing
+        self.watch, self.stats, self.agree = watch, watch.stats, agree
+        self.planner = Planner(target, slots, sizing, closed=closed)
+        self.runner = Runner(target, slots, drafts, watch)
+        # The tokens that the target has cached. After a stop string they are more than `past`.
+        self.committed = np.zeros(len(slots), np.int64)
+        self._lone_steps = 0  # still to take without drafts
+        self._nans = 0  # passes in a row whose drafts gave a NaN
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.slots.remaining.any())
+
+    def add(self, first: int, requests: list[Request], prefill: Prefill) -> None:
+        """Puts requests into the slots from `first` on, whose caches hold their prompts.
+
+        Each gets its first token.
+        """
+        slots, own = self.slots, slice(first, first + len(requests))
+        for slot, request in enumerate(requests, first):
+            request.slot, slots.requests[slot] = slot, request
+        slots.past[own] = self.committed[own] = prefill.length
+        slots.position[own] = prefill.positions
+        slots.seed[own] = [each.sampling.seed for each in requests]
+        self.runner.start(requests, prefill)
+        slots.root[own] = [each.tokens[0] if each.tokens else 0 for each in requests]
+        slots.position[own] += 1
+        slots.remaining[own] = [each.takes_rows * (each.limit - 1) for each in requests]
+        self.stats.passes += 1
+        self.stats.tokens += sum(len(each.tokens) for each in requests)
+        self.watch.lap("choose")
+        self.drafts.add(own, requests, prefill)
+        self.watch.lap("draft")
+        self.release()
+        self.runner.regroup()
+
+    def step(self) -> list[Request]:
+        """Verifies a tree for each request. Returns those that got tokens or ended."""
+        self.watch.restart()
+        requests = [each for each in self.slots.running() if each.finish_reason is None]
+        lengths = [len(each.tokens) for each in requests]
+        room = self.target.room(self.slots.past, self.slots.remaining > 0)
+        plan = self.planner.plan(self._propose(len(requests), room), room)
+        self.watch.lap("draft" if plan.drafted else "bookkeeping")
+        verified = self.runner.run(plan.tree, plan.size.rows)
+
+        emitted: list[list[int]] = [[]] * len(self.slots)
+        for request, length in zip(requests, lengths, strict=True):
+            emitted[request.slot] = request.tokens[length:]
+        self._advance(verified)
+        self._learn(plan, verified, emitted)
+        self.release()
+        return [each for each in requests if emitted[each.slot] or each.finish_reason]
+
+    def release(self) -> None:
+        """Frees the slots of the requests that have ended."""
+        ended = [each for each in self.slots.running() if each.finish_reason]
+        for request in ended:
+            self.drafts.remove(request.slot)
+        if leaving := [each.slot for each in ended if not each.takes_rows]:
+            for slot in leaving:
+                self.slots.requests[slot], self.slots.remaining[slot] = None, 0
+            self.runner.regroup()
+
+    def switch(self, target: Target, sizing: FixedSize) -> None:
+        """Goes on with another target, which holds the same text."""
+        self.target = self.planner.target = self.runner.target = target
+        self.sizing = self.planner.sizing = sizing
+
+    def _propose(self, requests: int, room: int) -> Candidates | None:
+        nodes = self.sizing.budget(requests) if room > 1 and not self._lone_steps else 0
+        self._lone_steps = max(0, self._lone_steps - 1)
+        candidates = self.drafts.propose(nodes, self.sizing.drafting_cost) if nodes else None
+        self._was_steady = candidates is None or self.slots.workspace.graphs.was_steady
+        return candidates
+
+    def _advance(self, verified: Verified) -> None:
+        slots, counts = self.slots, verified.counts
+        last = verified.accepted.tokens[np.arange(len(slots)), counts - 1]
+        np.copyto(slots.root, last, where=counts > 0)
+        slots.past += counts
+        slots.position += counts
+        slots.remaining -= counts
+        self.committed += verified.accepted.counts
+        if verified.has_nan:  # Take the step again without drafts, and draft ever less often.
+            self.target.discard(slots.past)
+            self._lone_steps, self._nans = 2**self._nans, self._nans + 1
+        elif verified.tree.width > 1:
+            self._nans = 0
+
+    def _learn(self, plan: Plan, verified: Verified, emitted: list[list[int]]) -> None:
+        stats, tokens = self.stats, sum(map(len, emitted))
+        stats.passes += 1
+        stats.rows += plan.size.rows
+        stats.tokens += tokens
+        stats.drafted += tokens - sum(map(bool, emitted))
+        self.watch.lap("bookkeeping")
+        self.drafts.learn(verified, emitted)
+        self.planner.learn(plan, emitted)
+        self.watch.lap("draft")
+        verifying, drafting = self.agree(self.watch.step["verify"], self.watch.step["draft"])
+        is_steady = self._was_steady and self.slots.workspace.graphs.was_steady
+        gain = verified.counts.sum() / max(1, np.count_nonzero(verified.counts))
+        self.sizing.record(plan.size, float(gain), verifying if is_steady else None, drafting)
+        self.watch.lap("bookkeeping")

@@ -1,0 +1,89 @@
+"""Turning a drafter's candidates into the trees that a step verifies."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from treespec.core._prune import prune
+from treespec.core._tree import Tree
+from treespec.decode._candidates import Candidates
+from treespec.decode._protocols import Booleans, Integers, Target
+from treespec.decode._sizing import Batching, FixedSize, Floats, Prospects, Size
+from treespec.decode._slots import Slots
+from treespec.planning._calibration import Calibration
+
+UNLIMITED = 2**62
+
+
+class Plan(NamedTuple):
+    tree: Tree  # on the host
+    size: Size
+    drafted: tuple[Tree, Candidates] | None  # all candidates, to learn from
+
+
+class Planner:
+    def __init__(self, target: Target, slots: Slots, sizing: FixedSize, *, closed: bool) -> None:
+        """No request joins a `closed` batch, and all are awaited together."""
+        self.target, self.slots, self.sizing, self.closed = target, slots, sizing, closed
+        self.calibration = Calibration()
+        self.pause = UNLIMITED  # the length of cache that no path may go beyond
+
+    def plan(self, candidates: Candidates | None, room: int) -> Plan:
+        slots, group = self.slots, self.slots.running()[0].group
+        in_lockstep = group is not None and len(group.input_ids) > 1
+        batching = Batching(
+            self.target.packs, in_lockstep, slots.workspace.graphs.enabled, self.closed
+        )
+        roots = slots.root[:, None]
+        if candidates is None:
+            size = batching.size(np.zeros(len(slots), np.int64), slots.remaining, room)
+            return Plan(Tree(roots, np.zeros_like(roots)), size, None)
+        trees, logprobs, chances = self._rate(candidates)
+        size = self.sizing.choose(Prospects(chances, trees.depths, slots.remaining, room), batching)
+        tree = prune(trees, logprobs, nodes=size.width - 1, budget=size.budget).tree
+        # Whatever a drafter wrote, the root is the true one, and the model can embed every token.
+        np.clip(tree.tokens, 0, self.target.vocabulary - 1, out=tree.tokens)[:, :1] = roots
+        return Plan(tree, size, (trees, candidates))
+
+    def learn(self, plan: Plan, emitted: list[list[int]]) -> None:
+        if plan.drafted is not None:
+            trees, candidates = plan.drafted
+            self.calibration.record(trees, candidates.logprobs, candidates.sources, emitted)
+
+    def _rate(self, candidates: Candidates) -> tuple[Tree, np.ndarray, Floats]:
+        """Each row's corrected log-probability, and its path's chance. That is 0 for a row that
+        lies past a limit or an end token, so no accepted path does.
+        """
+        slots, rows = self.slots, np.arange(candidates.tokens.shape[1])
+        reach = np.minimum(slots.remaining, self.pause - slots.past)
+        if (in_cache := self.target.reach(slots.past)) is not None:
+            reach = np.minimum(reach, in_cache)
+        # A request that only pads in lockstep must not hold the others back.
+        pads = {r.slot: r.group.pad for r in slots.running() if r.finish_reason and r.group}
+        for at, pad in pads.items():
+            candidates.tokens[at], candidates.parents[at] = pad or 0, (rows - 1).clip(0)
+        trees = Tree(candidates.tokens, candidates.parents)
+        ends = [() if each is None else each.end_tokens for each in slots.requests]
+        logprobs, chances = self.calibration.rate(
+            trees, candidates.logprobs, candidates.sources, reach - 1, self.target.vocabulary, ends
+        )
+        for at in pads:
+            logprobs[at], chances[at] = 0, rows < reach[at]
+        if not self.target.branching:
+            aside = ~_best_chains(candidates.parents, chances)
+            logprobs[aside], chances[aside] = -np.inf, 0
+        return trees, logprobs, chances
+
+
+def _best_chains(parents: Integers, chances: Floats) -> Booleans:
+    """Marks in each tree the path with the most expected tokens."""
+    chosen = np.zeros(chances.shape, bool)
+    for marks, above, own in zip(chosen, parents.tolist(), chances.tolist(), strict=True):
+        worth = [0.0] * len(own)
+        for row in range(1, len(own)):
+            worth[row] = own[row] and own[row] + worth[above[row]]
+        row = worth.index(max(worth))
+        while row:
+            marks[row], row = True, above[row]
+    chosen[:, 0] = True
+    return chosen

@@ -1,0 +1,150 @@
+"""A request: its tokens, how they are chosen, and where they stop."""
+
+from collections.abc import Set
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treespec.decode._devices import HOST
+
+
+class Rule(IntEnum):
+    GREEDY = 0
+    SEEDED = 1  # The core samples, by the request's seed and the token's position.
+    TORCH = 2  # A torch generator samples, as in transformers.
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Sampling:
+    """The ordinary settings, which the loop applies to many requests at once."""
+
+    rule: Rule = Rule.GREEDY
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    penalty: float = 1.0  # for repetition
+    penalised: list[int] = field(default_factory=list)  # the prompt's tokens that count for it
+    seed: int = 0  # its 64 bits, as a signed number
+    generator: torch.Generator | None = None  # None is torch's default one on `device`
+    device: torch.device = HOST
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Request:
+    """One text that is being decoded. Only the engine writes to it."""
+
+    tokens: list[int] = field(default_factory=list)
+    """The new tokens."""
+    finish_reason: str | None = None
+    """None until it ends, and then "stop", "length", "abort" or "error"."""
+    error: BaseException | None = None
+    """What ended it, if the reason is "error"."""
+    cached_tokens: int = 0
+    """The prompt's tokens that were found in the cache, and not read again."""
+
+    prompt: list[int]  # without padding, after an encoder's text: all that a drafter may copy from
+    limit: int  # of new tokens
+    end_tokens: Set[int]
+    sampling: Sampling
+    group: "Group | None" = None
+    slot: int = -1
+
+    def __repr__(self) -> str:
+        return f"<Request with {len(self.tokens)} new tokens, finish_reason={self.finish_reason!r}>"
+
+    @property
+    def takes_rows(self) -> bool:
+        """In lockstep, a request that has ended is padded until its whole group has."""
+        return self.finish_reason is None or (self.group is not None and not self.group.is_done)
+
+    def append(self, token: int) -> bool:
+        """For a request that is not in lockstep. Returns whether the token was added."""
+        if self.group is not None:
+            return bool(self.group.append([self], [token]))
+        self.tokens.append(token)
+        self.finish_reason = self.reason_to_end()
+        return True
+
+    def reason_to_end(self) -> str | None:
+        if self.tokens[-1] in self.end_tokens:
+            return "stop"
+        return "length" if len(self.tokens) >= self.limit else None
+
+    def end(self, reason: str, error: BaseException | None = None) -> None:
+        """Ends it early. No group goes on without one of its requests."""
+        if self.group is not None:
+            self.group.is_done = True
+        if self.finish_reason is None:
+            self.error = error  # first, as another thread may be watching the reason
+            self.finish_reason = reason
+
+
+@dataclass(kw_only=True, eq=False)
+class Group:
+    """The logits processors and stopping criteria of one request, or of a batch in lockstep.
+
+    They get exactly the calls that plain decoding makes. An error in one ends the group's requests.
+    """
+
+    input_ids: Tensor
+    processors: Any
+    criteria: Any
+    pad: int | None  # what follows a stop; with None, a request runs on until the group stops
+    scores: tuple[Tensor, ...] | None = None  # if they are to be kept
+    logits: tuple[Tensor, ...] | None = None
+    warpers: Any = None  # the processors that `Sampling` stands for, which kept scores still need
+    is_done: bool = False
+    _reasons: dict[int, str] = field(default_factory=dict)  # by member that has stopped
+
+    @property
+    def needs_each_token(self) -> bool:
+        """Whether the host must see a token before the next one can be chosen."""
+        keeps = self.scores is not None or self.logits is not None
+        return bool(self.processors) or keeps or len(self.input_ids) > 1
+
+    def process(self, members: list[Request], logits: Tensor) -> Tensor | None:
+        """`logits` is a copy, ``[members, V]``. Returns the scores, or None after an error."""
+        logits = logits.to(dtype=torch.float32, device=self.input_ids.device)
+        try:
+            scores: Tensor = self.processors(self.input_ids, logits)
+        except Exception as error:
+            fail(members, error)
+            return None
+        if self.scores is not None:
+            self.scores += (self.warpers(self.input_ids, scores) if self.warpers else scores,)
+        if self.logits is not None:
+            self.logits += (logits,)
+        return scores
+
+    def append(self, members: list[Request], chosen: list[int]) -> list[int]:
+        """Returns the tokens, with padding for requests that have ended, or [] after an error."""
+        pairs = zip(members, chosen, strict=True)
+        tokens = [(self.pad or 0) if each.finish_reason else token for each, token in pairs]
+        stops = [False] * len(tokens)
+        if self.processors or self.criteria or self.warpers:
+            column = self.input_ids.new_tensor(tokens)[:, None]
+            self.input_ids = torch.cat([self.input_ids, column], 1)
+        try:
+            stops = self.criteria(self.input_ids, self.scores).tolist() if self.criteria else stops
+        except Exception as error:
+            fail(members, error)
+            return []
+        for at, request in enumerate(members):
+            if request.finish_reason is None:
+                request.tokens.append(tokens[at])
+                if reason := "stop" if stops[at] else request.reason_to_end():
+                    self._reasons.setdefault(at, reason)
+        self.is_done = len(self._reasons) == len(members)
+        if self.is_done or self.pad is not None:
+            for at, reason in self._reasons.items():
+                members[at].finish_reason = reason
+        return tokens
+
+
+def fail(requests: list[Request], error: BaseException) -> None:
+    for request in requests:
+        request.end("error", error)

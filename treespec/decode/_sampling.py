@@ -1,0 +1,133 @@
+"""Choosing tokens for many rows at once, each by its own request's ordinary settings."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treespec.core._accept import accept_greedy
+from treespec.core._sampling import accept_sampled
+from treespec.core._tree import Tree
+from treespec.decode._request import Request, Rule
+from treespec.decode._slots import Slots
+
+# What a row gives if its scores are no distribution. It is in no vocabulary, so a path ends at it.
+NO_TOKEN = 2**32 - 1
+
+
+class Mode(NamedTuple):
+    """The work that any of some requests needs. For the others it changes nothing."""
+
+    rules: frozenset[Rule]
+    penalty: bool
+    top_k: int  # at least the greatest
+    top_p: bool
+    min_p: bool
+
+
+def mode_of(requests: list[Request]) -> Mode:
+    settings = [each.sampling for each in requests]
+    by_torch = [each for each in settings if each.rule == Rule.TORCH]
+    top_k = max((each.top_k for each in by_torch), default=0)
+    return Mode(
+        frozenset(each.rule for each in settings),
+        any(each.penalty != 1 for each in settings),
+        top_k and 1 << (top_k - 1).bit_length(),
+        any(each.top_p < 1 for each in by_torch),
+        any(each.min_p > 0 for each in by_torch),
+    )
+
+
+class Sampler:
+    """Holds each slot's settings on the device. It reads no value on the host."""
+
+    def __init__(self, slots: Slots) -> None:
+        self.workspace, self.state = slots.workspace, slots.state
+        self._floats = np.ones((5, len(slots)), np.float32)
+        self._integers = np.zeros((2, len(slots)), np.int64)
+
+    def add(self, requests: list[Request], vocabulary: int) -> None:
+        places, settings = [each.slot for each in requests], [each.sampling for each in requests]
+        # transformers drops the tokens whose running total is at most 1 - top_p.
+        self._floats.T[places] = [
+            (s.temperature, s.top_p, 1 - s.top_p if s.top_p < 1 else -1, s.min_p, s.penalty)
+            for s in settings
+        ]
+        self._integers.T[places] = [(each.rule, each.top_k) for each in settings]
+        floats = self.workspace.upload("sampling floats", self._floats)
+        self.temperature, self.top_p, self.tail, self.min_p, self.penalty = floats
+        self.rules, self.top_k = self.workspace.upload("sampling integers", self._integers)
+        if any(each.penalty != 1 for each in settings):
+            self.seen = self.workspace.buffer("seen", (len(self.rules), vocabulary), torch.bool)
+            self.seen[places[0] : places[-1] + 1] = False
+            tokens = np.concatenate([each.penalised for each in settings]).astype(np.int64)
+            owners = np.repeat(places, [len(each.penalised) for each in settings])
+            known = (tokens >= 0) & (tokens < vocabulary)
+            self.note(owners[known], tokens[known])
+
+    def note(self, slots: np.ndarray, tokens: np.ndarray) -> None:
+        """From now on those tokens are penalised in those slots."""
+        places = torch.from_numpy(slots * self.seen.shape[1] + tokens)
+        places = places.to(self.seen.device, non_blocking=self.seen.is_cuda)
+        self.seen.view(-1).index_fill_(0, places, True)
+
+    def penalised(self, logits: Tensor, slots: Tensor, paths: Tensor | None = None) -> Tensor:
+        """`paths`, ``[rows, N]``, has the drafted tokens that lead to each row."""
+        scores, seen, penalty = logits.float(), self.seen[slots], self.penalty[slots, None]
+        if paths is not None:
+            seen.scatter_(1, paths.clamp(max=seen.shape[1] - 1), True)
+        return torch.where(scores < 0, scores * penalty, scores / penalty).where(seen, scores)
+
+    def seeded(self, scores: Tensor, slots: Tensor, depths: Tensor | int) -> Tensor:
+        is_valid = scores.amax(-1).isfinite()
+        scores = scores.float().where(is_valid[:, None], 0)[:, None]
+        path = accept_sampled(
+            _roots(slots),
+            scores,
+            seed=self.state.seed[slots].view(torch.uint64),
+            position=self.state.position[slots] + depths,
+            temperature=self.temperature[slots],
+            top_k=self.top_k[slots],
+            top_p=self.top_p[slots],
+            min_p=self.min_p[slots],
+        )
+        tokens: Tensor = path.tokens[:, 0].where(is_valid, NO_TOKEN)
+        return tokens
+
+    def by_noise(self, scores: Tensor, slots: Tensor, noise: Tensor, mode: Mode) -> Tensor:
+        """transformers' filters, operation for operation, and then `torch.multinomial`'s draw,
+        which is an argmax over exponential noise.
+        """
+        scores = scores.float() / self.temperature[slots, None]
+        if mode.top_k:
+            top_k, best = self.top_k[slots, None], scores.topk(min(mode.top_k, scores.shape[1]))[0]
+            least = best.gather(1, (top_k - 1).clamp_(0, best.shape[1] - 1))
+            scores.masked_fill_(scores < least.where(top_k > 0, -torch.inf), -torch.inf)
+        if mode.top_p:
+            rising, order = scores.sort()
+            dropped = rising.softmax(-1).cumsum(-1) <= self.tail[slots, None]
+            dropped[:, -1].fill_(False)
+            scores.masked_fill_(dropped.scatter(1, order, dropped), -torch.inf)
+        if mode.min_p:
+            chances = scores.softmax(-1)
+            least = self.min_p[slots, None] * chances.amax(-1, keepdim=True)
+            scores.masked_fill_(chances < least, -torch.inf)
+        chances = scores.softmax(-1)
+        return argmax(chances / noise).masked_fill(chances[:, 0].isnan(), NO_TOKEN)
+
+
+def argmax(scores: Tensor) -> Tensor:
+    """On the host, the core's scan is many times as fast as torch's."""
+    if not scores.is_cpu:
+        return scores.argmax(-1)
+    tokens: Tensor = accept_greedy(
+        Tree.empty(1, batch=len(scores), like=scores), scores[:, None]
+    ).tokens
+    return tokens[:, 0]
+
+
+def _roots(like: Tensor) -> Tree:
+    """A tree of one row for each element."""
+    zeros = torch.zeros_like(like)[:, None]
+    return Tree(zeros, zeros)

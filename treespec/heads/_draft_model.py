@@ -1,0 +1,214 @@
+"""Drafting with a smaller model that has the target's tokenizer."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treespec.core._accepted import Accepted
+from treespec.core._shape import TreeShape
+from treespec.core._topology import Topology, in_choice_order
+from treespec.core._tree import Tree
+from treespec.decode._candidates import Candidates
+from treespec.decode._chains import chain_parents, feed_chains
+from treespec.decode._devices import HOST
+from treespec.decode._drafts import DeviceDrafts, Verified, real_tokens, width_for
+from treespec.decode._protocols import Output, Prefill, State
+from treespec.decode._request import Request
+from treespec.decode._slots import Slots
+from treespec.decode._workspace import Workspace
+from treespec.drafters._drafters import as_topology
+from treespec.drafters._protocol import Draft, Drafting
+from treespec.heads._growth import Frontier, Shaped, grow
+from treespec.targets import _transformers
+from treespec.targets._attention import Attention
+from treespec.targets._cache import new_cache
+from treespec.targets._cpu import CpuLayers
+from treespec.targets._models import Obstacle, device_of, position_limit, weights_in_pass
+from treespec.targets._row_inputs import RowInputs, takes_positions
+from treespec.targets._tree import TreeTarget
+from treespec.targets._wrappers import unwrapped
+from treespec.targets.exactness._method import attention_for_drafting
+from treespec.targets.exactness._refusals import check_model, refuse
+
+
+class ModelDrafter:
+    """Fills `shape` with a draft model's top-k tokens, in one forward pass a depth for a batch.
+
+    The shape is ``2,2,2,1`` unless given. The model must have the target's tokenizer.
+    """
+
+    def __init__(self, model: Any, shape: TreeShape | Topology | None = None) -> None:
+        self._model = unwrapped(model)
+        check_model(self._model)
+        _attention_of(self._model)
+        self._topology = in_choice_order(
+            as_topology(TreeShape([2, 2, 2, 1]) if shape is None else shape)
+        )
+
+    def start(self, prompt: list[int]) -> Drafting:
+        """Begins a request whose text so far is `prompt`."""
+        return _Request(self, prompt)
+
+
+def _attention_of(model: Any) -> type[Attention]:
+    try:
+        return attention_for_drafting(model)
+    except Obstacle as obstacle:
+        refuse(f"{type(model).__name__} as a draft model", f"{obstacle}, so use another drafter")
+
+
+class ModelDrafts(DeviceDrafts):
+    """A draft model's work on some slots. Between steps its cache holds text alone."""
+
+    def __init__(self, drafter: ModelDrafter, slots: Slots) -> None:
+        super().__init__(slots)
+        self.model, topology, workspace = drafter._model, drafter._topology, slots.workspace
+        self.own, self.weights = Slots(workspace, len(slots), "draft"), weights_in_pass(self.model)
+        self.plan = workspace.keep("shape", lambda: Shaped(topology, workspace.device))
+        self.target: TreeTarget | None = None
+        # By slot: the tokens that it has not cached, of which the root is the last. There are none
+        # for a text that is too long for the model.
+        self.pending: list[list[int]] = [[] for _ in range(len(slots))]
+        self.depth = 0  # of the next draft
+
+    def add(self, own: slice, requests: list[Request], prefill: Prefill) -> None:
+        model, tokens, length = self.model, prefill.tokens, prefill.tokens.shape[1]
+        if length >= position_limit(model) or not self.slots.remaining[own].any():
+            return
+        real = real_tokens(tokens, prefill.mask, length).long()
+        if not length:  # The prompt was embeddings. A cache needs a token, which nothing sees.
+            tokens = real = tokens.new_zeros(len(tokens), length := 1)
+        cache, device = new_cache(model), device_of(model)
+        vocabulary = model.get_input_embeddings().weight.shape[0]
+        inputs = {"input_ids": tokens.clamp(0, vocabulary - 1), "attention_mask": real}
+        if takes_positions(model):
+            inputs["position_ids"] = (real.cumsum(1) - 1).clamp(min=0)
+        with CpuLayers(model)():
+            model(
+                **{name: each.to(device) for name, each in inputs.items()},
+                **{_transformers.cache_keyword(model): cache},
+                **_transformers.last_logits_only(model),
+                use_cache=True,
+            )
+        rows = RowInputs(real.sum(1) - length, real)
+        if self.target is None:
+            attention = _attention_of(model)
+            self.target = TreeTarget(model, attention, self.own, cache, rows, name="draft")
+        self.target.admit(own, cache, length, rows).take()
+        self.own.past[own] = length
+        self.pending[own] = [[root] for root in self.slots.root[own].tolist()]
+
+    def remove(self, slot: int) -> None:
+        self.pending[slot] = []
+
+    def learn(self, verified: Verified | None, emitted: list[list[int]]) -> None:
+        for pending, tokens in zip(self.pending, emitted, strict=True):
+            pending += tokens if pending else []
+
+    def weights_read(self) -> int:
+        return self.weights * self.depth
+
+    def propose(self, nodes: int, cost: float) -> Candidates:
+        target, own, roots = (
+            self.target,
+            self.own,
+            Candidates.roots(len(self.own), width_for(nodes)),
+        )
+        if target is None:
+            return roots
+        # A first pass reads what the last step emitted. A recurrent state must move before the
+        # draft instead, since drafting may be repeated.
+        self.most_read = 1 if target.recurrent else 2 + self.plan.depth
+        needed = self.most_read if self.workspace.captured else 0
+        for slot, (pending, past) in enumerate(zip(self.pending, own.past.tolist(), strict=True)):
+            fits = past + len(pending) + needed <= target.limit
+            self.pending[slot] = [min(each, target.vocabulary - 1) for each in pending] * fits
+        if not any(self.pending):
+            return roots
+        if max(map(len, self.pending)) > self.most_read:
+            feed_chains(target, own, [each[:-1] for each in self.pending])
+            self.pending = [each[-1:] for each in self.pending]
+        found = super().propose(nodes, cost)
+        counts = np.array([len(each) for each in self.pending])
+        found.parents[counts == 0] = roots.parents[0]
+        own.past += (counts - 1).clip(0)
+        self.pending = [each[-1:] for each in self.pending]
+        return found
+
+    def prepare(self, nodes: int, cost: float) -> Hashable:
+        target, own, captured = self.target, self.own, self.workspace.captured
+        assert target is not None
+        counts = np.array([len(each) for each in self.pending])
+        live, furthest = counts > 0, int((own.past + counts)[counts > 0].max())
+        free = target.limit + 1 - furthest  # positions, from the furthest root on
+        self.depth = min(nodes, sum(size <= free for size in self.plan.sizes))
+        self.width = self.most_read if captured else int(counts.max())
+        packs = target.packs and not captured
+        self.rows, self.live = int(counts.sum()) * packs, int(live.sum()) * packs
+        chains = np.zeros((len(own), 1 + self.most_read), np.int64)
+        for line, pending in zip(chains, self.pending, strict=True):
+            line[: 1 + len(pending)] = len(pending), *pending
+        self.chains = self.workspace.upload("draft's text", chains)
+        own.remaining[:] = live * (self.most_read + self.plan.depth)
+        own.upload()
+        # One span of the cache serves all passes: from the shortest text to the last branch.
+        reach = max(self.width, int(counts.max()) - 1 + self.plan.sizes[self.depth - 1])
+        return self.depth, target.reserve(
+            own.past, live, min(reach, target.limit - int(own.past[live].max()))
+        )
+
+    def draft(self, state: State, out: Tree) -> Tensor:
+        return grow(state.root, self._after, self.plan, self.depth, out)
+
+    def _after(self, frontier: Frontier) -> Tensor:
+        counts, text = self.chains[:, 0], self.chains[:, 1 : 1 + self.width]
+        ahead = (counts - 1).clamp_(min=0)
+        if frontier.depth:
+            rows = self.live * frontier.tokens.shape[1]
+            return self._run(frontier.tokens, frontier.parents, ahead, rows)[:, -frontier.width :]
+        logits = self._run(text, chain_parents(counts, self.width), 0, self.rows)
+        return logits.take_along_dim(ahead.to(logits.device)[:, None, None], 1)
+
+    def _run(self, tokens: Tensor, parents: Tensor, ahead: Tensor | int, rows: int) -> Tensor:
+        """With 0 `rows`, every slot takes the whole width."""
+        assert self.target is not None
+        state = replace(self.own.state, past=self.own.state.past + ahead)
+        # The target's vocabulary may be the larger one.
+        tree = Tree(tokens.clamp(0, self.target.vocabulary - 1), parents)
+        return self.target.verify(tree, state, rows or tokens.numel()).logits
+
+
+class _Request:
+    """A batch of one, behind the protocol of `Drafting`."""
+
+    @torch.no_grad()
+    def __init__(self, drafter: ModelDrafter, prompt: list[int]) -> None:
+        self.slots, text = (
+            Slots(Workspace(HOST), 1),
+            torch.tensor([prompt[:-1]], device=HOST).long(),
+        )
+        self.slots.root[0], self.slots.remaining[0] = prompt[-1], 1
+        self.drafts = ModelDrafts(drafter, self.slots)
+        self.drafts.add(
+            slice(1), [], Prefill(text, None, Output(text), len(prompt) - 1, self.slots.position)
+        )
+
+    @torch.no_grad()
+    def propose(self, nodes: int) -> Draft:
+        found = self.drafts.propose(nodes, 0) if nodes else Candidates.roots(1, 1)
+        found.tokens[0, 0], size = (
+            self.slots.root[0],
+            int(Tree(found.tokens, found.parents).sizes[0]),
+        )
+        return Draft(
+            found.tokens[0, :size], found.parents[0, :size], found.logprobs[0, :size].astype(float)
+        )
+
+    def update(self, tree: Tree, accepted: Accepted, logits: Any) -> None:
+        if tokens := accepted.tolist():
+            self.slots.root[0] = tokens[-1]
+            self.drafts.learn(None, [tokens])

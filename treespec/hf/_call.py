@@ -1,0 +1,256 @@
+"""Requests whose prompts the model reads together: their prefill, and decoding as one batch."""
+
+import warnings
+from collections.abc import Generator, Iterator
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from treespec.decode._batch import Batch
+from treespec.decode._chains import feed_chains
+from treespec.decode._drafts import is_batch_drafter
+from treespec.decode._graphs import warn_without_graphs
+from treespec.decode._protocols import Output, Prefill
+from treespec.decode._request import Request
+from treespec.decode._slots import Slots
+from treespec.decode._stats import Stopwatch
+from treespec.drafters._drafters import SuffixLookup
+from treespec.heads._memory import recall, remember
+from treespec.hf._batches import drafts_for, eager_workspace, sizing_for, workspace_for
+from treespec.hf._heads import HeadDrafter
+from treespec.hf._options import Options
+from treespec.targets import _transformers
+from treespec.targets._attention import TreeAttention
+from treespec.targets._cache import Loan
+from treespec.targets._chain import ChainTarget
+from treespec.targets._cpu import CpuLayers
+from treespec.targets._models import UNBOUNDED
+from treespec.targets._plain import PlainSteps
+from treespec.targets._prompt import prompt_attention
+from treespec.targets._records import record_of
+from treespec.targets._row_inputs import RowInputs, read_row_inputs
+from treespec.targets._snapshot import undone_on_error
+from treespec.targets._tree import TreeTarget
+from treespec.targets.exactness._method import Method, method_for_model, method_for_step
+from treespec.targets.exactness._obstacles import rope_switches, tokens_with_drafts
+
+CATCH_UP_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A run of tokens that are verified by one method. Most calls have a single one."""
+
+    method: Method
+    tokens: int = UNBOUNDED
+
+    @property
+    def is_all_trees(self) -> bool:
+        return self.method.name == "tree" and self.tokens == UNBOUNDED
+
+
+class Call:
+    def __init__(self, steps: PlainSteps, max_length: int, options: Options) -> None:
+        self.steps, self.max_length, self.options = steps, max_length, options
+        self.model, self.prompts = steps.model, steps.text
+        self.returns_cache = _transformers.is_callers(steps.cache) or (
+            steps.config.return_dict_in_generate and not steps.uncached
+        )
+        self.best, self.kernels = method_for_model(steps, options.row_hooks), CpuLayers(self.model)
+        if self.best.name == "plain":  # A head would run the model's layers, and fire their hooks.
+            self.options = options = replace(options, drafter=SuffixLookup())
+        else:
+            steps.kernels = self.kernels
+            if steps.uncached:
+                steps.lend_cache()
+        self.head = options.drafter._head if type(options.drafter) is HeadDrafter else None
+        if is_batch_drafter(options.drafter):
+            steps.layers = tuple(options.drafter.layers)
+        self.watch, options.stats.method, options.stats.reason = Stopwatch(options.stats), "", ""
+
+    def prefill(self) -> None:
+        cache = self.steps.cache
+        with undone_on_error(cache if _transformers.is_callers(cache) else None), self.attention():
+            output = self.steps.prefill()
+        first = self.steps.slots() - self.prompts.shape[1]
+        self.end_prefill(
+            output, self.head and recall(self.steps.cache, self.head, self.prompts, first)
+        )
+
+    def attention(self) -> AbstractContextManager[None]:
+        """For reading a prompt by the same arithmetic as a tree."""
+        is_ours = self.kernels and self.best.attention is TreeAttention
+        return prompt_attention() if is_ours else nullcontext()
+
+    def end_prefill(self, output: Output, memory: Any) -> None:
+        steps, self.phase = self.steps, self._next_phase()
+        positions, self.length = steps.last_positions().cpu().numpy(), steps.slots()
+        self._prefill = [Prefill(self.prompts, steps.mask, output, self.length, positions, memory)]
+        self.watch.lap("prefill")
+
+    def take_prefill(self) -> Prefill:
+        """It may hold hidden states for the whole prompt, so the call does not keep it."""
+        return self._prefill.pop()
+
+    def needs_lockstep(self) -> bool:
+        """Where prompts straddle a switch of RoPE, the furthest decides it even after it stops."""
+        nearest, furthest = (int(each) + 1 for each in torch.aminmax(self.steps.last_positions()))
+        straddles = any(nearest < switch <= furthest for _, switch in rope_switches(self.model))
+        return straddles or not self.phase.is_all_trees
+
+    def open(
+        self, stack: ExitStack, size: int, inputs: RowInputs | None, longest: int, *, closed: bool
+    ) -> Batch:
+        """A batch of `size` free slots, for requests like these. `stack` frees its workspace."""
+        model, options, method = self.model, self.options, self.phase.method
+        if inputs is not None and self.phase.is_all_trees:
+            setup: Any = inputs.kind and (inputs.kind, size, method.attention, *self.steps.layers)
+            workspace = stack.enter_context(workspace_for(model, options, setup))
+        else:
+            workspace = eager_workspace(model)
+            if options.cuda_graph:
+                warn_without_graphs(options.stats.reason)
+        slots = Slots(workspace, size)
+        target = self._target(slots, inputs, self.length, longest)
+        drafts = drafts_for(options, slots, target)
+        sizing = sizing_for(model, options, method, self.kernels, drafts, workspace.captured)
+        return Batch(
+            target, slots, drafts, sizing, self.watch, closed=closed, agree=options.ranks.agree
+        )
+
+    def decode(self, requests: list[Request], pad: int | None) -> Generator[None]:
+        """Decodes them as a closed batch, and yields after each step.
+
+        However it ends, the caller's cache is left usable.
+        """
+        steps, longest, inputs = self.steps, self.length + requests[0].limit, self._row_inputs()
+        with ExitStack() as stack:
+            batch = self.open(stack, len(requests), inputs, longest, closed=True)
+            yield from self._decode_phase(batch, requests, inputs, pad)
+            while batch.busy:
+                read = steps.text.shape[1] - self.prompts.shape[1]
+                steps.extend(self.prompts.new_tensor(padded(requests, pad))[:, read:-1])
+                self.phase = self._next_phase()
+                inputs, method = self._row_inputs(), self.phase.method
+                batch.switch(
+                    self._target(batch.slots, inputs, int(batch.slots.past[0]), longest),
+                    sizing_for(self.model, self.options, method, self.kernels, batch.drafts, False),
+                )
+                yield from self._decode_phase(batch, requests, inputs, pad)
+            if self.returns_cache and self.head is not None and steps.cache is not None:
+                texts = torch.cat([self.prompts, self.prompts.new_tensor(padded(requests, pad))], 1)
+                first = self.length - self.prompts.shape[1]
+                remember(steps.cache, self.head, batch.drafts.memory(slice(None)), texts, first)
+
+    def _decode_phase(
+        self, batch: Batch, requests: list[Request], inputs: RowInputs | None, pad: int | None
+    ) -> Iterator[None]:
+        target, past, is_level = batch.target, batch.slots.past, False
+        length = self.length if self._prefill else int(past[0])
+        goes_back = self.returns_cache or not self.phase.is_all_trees
+        loan: Any = target
+        if isinstance(target, TreeTarget) and inputs is not None:
+            loan = target.admit(slice(None), self.steps.cache, length, inputs)
+            target.shared_start = length if goes_back else None
+        past[:], batch.committed[:] = length, length
+        batch.planner.pause = min(UNBOUNDED, length + self.phase.tokens)
+        try:
+            loan.take()
+            if self._prefill:
+                self.watch.lap("prefill")
+                batch.add(0, requests, self.take_prefill())
+                yield
+                batch.release()
+            while batch.busy and past[0] < batch.planner.pause:
+                batch.step()
+                yield
+                batch.release()  # The caller may have ended some.
+            if self.returns_cache or batch.busy:
+                self._catch_up(batch, loan, padded(requests, pad))
+                is_level = True
+            if goes_back:
+                loan.give_back(int(past.min()), is_level=is_level)
+        except BaseException:  # Not `finally`, since Ctrl-C may come while it is given back.
+            if goes_back:
+                loan.give_back(int(past.min()), is_level=is_level)
+            raise
+
+    def _catch_up(self, batch: Batch, loan: Loan | ChainTarget, texts: list[list[int]]) -> None:
+        """Caches what plain decoding would have: all new tokens but the last, padding included."""
+        self.watch.restart()
+        target, slots, goal = batch.target, batch.slots, self.length + len(texts[0]) - 1
+        wanted, positions = np.minimum(slots.past, goal), slots.position.copy()
+        slots.past[:] = loan.rewind(batch.committed, wanted)
+        while (behind := slots.past < goal).any():
+            width, reach = (
+                min(CATCH_UP_ROWS, target.room(slots.past, behind)),
+                target.reach(slots.past),
+            )
+            counts = np.minimum(
+                goal - slots.past, width if reach is None else reach.clip(max=width)
+            )
+            places = zip(texts, (slots.past - self.length).tolist(), counts.tolist(), strict=True)
+            feed_chains(target, slots, [text[at : at + count] for text, at, count in places])
+        slots.position[:] = positions  # Only a batch in lockstep goes on, and it was level before.
+        self.watch.lap("verify")
+
+    def _row_inputs(self) -> RowInputs | None:
+        return read_row_inputs(self.steps) if self.phase.method.name == "tree" else None
+
+    def _target(
+        self, slots: Slots, inputs: RowInputs | None, length: int, longest: int
+    ) -> TreeTarget | ChainTarget:
+        steps, method = self.steps, self.phase.method
+        if method.attention is None or inputs is None:
+            return ChainTarget(steps, length, drafts=method.name == "chain")
+        return TreeTarget(
+            self.model,
+            method.attention,
+            slots,
+            steps.cache,
+            inputs,
+            layers=steps.layers,
+            longest=longest,
+        )
+
+    def _next_phase(self) -> Phase:
+        steps, stats, record = self.steps, self.options.stats, record_of(self.model)
+        phase, reason = Phase(self.best), ""
+        if self.best.name != "plain":
+            # The model reads every new token but the last.
+            tokens, reason = tokens_with_drafts(
+                steps, max(0, self.max_length - steps.text.shape[1] - 1)
+            )
+            if steps.uncached and reason:
+                phase = Phase(Method("plain", f"use_cache=False, and {reason}"))
+            elif tokens:
+                method = method_for_step(steps, self.best)
+                phase = Phase(method, UNBOUNDED if method.name == "plain" else tokens)
+            else:
+                phase = Phase(Method("plain", reason), 1)
+        if phase.tokens == UNBOUNDED and phase.method.name == "plain":
+            if steps.uncached and not _transformers.is_callers(steps.cache):
+                steps.drop_cache()
+            message = f"treespec decodes {type(self.model).__name__} without drafts, as "
+            if phase.method.reason not in record.warned:
+                record.warned.add(phase.method.reason)
+                warnings.warn(message + phase.method.reason, RuntimeWarning, stacklevel=2)
+        if stats.method in ("", "plain"):
+            stats.method = phase.method.name
+        stats.reason = phase.method.reason or reason or stats.reason
+        return phase
+
+
+def columns(requests: list[Request]) -> int:
+    """How many new tokens every request has reached, or will only ever pad."""
+    running = [len(each.tokens) for each in requests if each.finish_reason is None]
+    return min(running) if running else max(len(each.tokens) for each in requests)
+
+
+def padded(requests: list[Request], pad: int | None) -> list[list[Any]]:
+    """Their new tokens, as the rows of plain decoding's output."""
+    length = columns(requests)
+    return [each.tokens + [pad] * (length - len(each.tokens)) for each in requests]

@@ -1,0 +1,68 @@
+"""The texts that the slots still hold, for later requests to start from."""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import numpy as np
+
+from treespec.decode._protocols import Integers
+from treespec.hf._jobs import Job
+from treespec.targets._cache import Loan
+
+
+class _Held(NamedTuple):
+    job: Job
+    loan: Loan
+    weights: Hashable  # the checksum of those that it was read with
+
+
+class Prefixes:
+    def __init__(self) -> None:
+        self._held: dict[int, _Held] = {}  # by slot, the least recently used first
+
+    def put(self, slot: int, job: Job, loan: Loan, weights: Hashable) -> None:
+        """With None for `weights`, nobody may start from it."""
+        self._held.pop(slot, None)
+        if weights is not None:
+            self._held[slot] = _Held(job, loan, weights)
+
+    def longest(
+        self, job: Job, weights: Hashable, committed: Integers, for_head: bool
+    ) -> tuple[Loan, int] | None:
+        """The cache that holds most of the job's prompt, and how many tokens that is.
+
+        A head's row holds the token after it too, so a head shares one row fewer.
+        """
+        best, most = None, max(0, job.media_end - 1)
+        for slot, held in self._held.items():
+            if held.weights == weights and held.job.request.error is None:
+                wanted = min(_shared(held.job, job) - for_head, len(job.prompt) - 1)
+                # The last token of a text is never cached, even if a draft went past a stop.
+                wanted = min(wanted, len(held.job.text()) - 1)
+                if (
+                    length := held.loan.longest_prefix(int(committed[slot]), max(0, wanted))
+                ) > most:
+                    best, most = slot, length
+        if best is None:
+            return None
+        self._held[best] = self._held.pop(best)
+        return self._held[best].loan, most
+
+    def best_slot(self, job: Job, free: list[int]) -> int:
+        """One whose prompt the job continues, else an empty one, else the least recently used."""
+        held = [slot for slot in self._held if slot in free]
+        continued = [
+            s for s in held if _shared(self._held[s].job, job) >= len(self._held[s].job.prompt)
+        ]
+        return [*continued, *(slot for slot in free if slot not in self._held), *held][0]
+
+
+def _shared(earlier: Job, job: Job) -> int:
+    """The tokens at the start of the job's prompt that the earlier text has too."""
+    if earlier.cache_key != job.cache_key or earlier.media != job.media:
+        return 0
+    text, length = (
+        earlier.text(),
+        min(len(job.prompt), len(earlier.prompt) + len(earlier.request.tokens)),
+    )
+    return int(np.cumprod(text[:length] == job.prompt[:length]).sum())

@@ -1,0 +1,116 @@
+"""A transformers model as a target for chains, with its own masks and its own cache.
+
+With one row a pass, this is plain decoding, call for call.
+"""
+
+from contextlib import nullcontext
+from typing import Any
+
+from torch import Tensor
+
+from treespec.core._accepted import Accepted
+from treespec.core._tree import Tree
+from treespec.decode._protocols import Booleans, Integers, Output, State
+from treespec.decode._rows import Rows
+from treespec.decode._sizing import WIDEST
+from treespec.targets import _transformers
+from treespec.targets._cache import cache_layers, is_plain, is_recurrent
+from treespec.targets._hooks import activated_on_every_row, activation_settings
+from treespec.targets._indexer import TopKByRow, group_sizes
+from treespec.targets._models import UNBOUNDED, expert_capacity, position_limit, text_config
+from treespec.targets._plain import PlainSteps
+from treespec.targets._snapshot import Snapshot
+
+LONGEST_RECURRENT = 16  # transformers keeps a state for each row.
+SPARE_POSITIONS = 2  # Some models count their positions from 2.
+
+
+class ChainTarget:
+    """See `Target`, and `Loan`, which it is itself. A pass's rejected rows stay in the cache until
+    the loop next needs it.
+    """
+
+    branching = packs = False
+
+    def __init__(self, steps: PlainSteps, length: int, *, drafts: bool) -> None:
+        """`length` is the loop's count of the cached tokens."""
+        self.steps, self.length, self.drafts = steps, length, drafts
+        self.layers = cache_layers(steps.cache) if drafts else []
+        self.vocabulary: int = getattr(text_config(steps.model), "vocab_size", None) or 2**31
+        self.limit = position_limit(steps.model)
+        self.longest = LONGEST_RECURRENT if any(map(is_recurrent, self.layers)) else UNBOUNDED
+        self.longest = min(self.longest, expert_capacity(steps.model))
+        is_sparse = not all(map(is_plain, self.layers))
+        self.group_sizes = group_sizes(text_config(steps.model)) if is_sparse else []
+        self.activations = activation_settings(steps.model) if drafts else []
+        self._fed: Tensor | None = None  # the last pass's tokens
+        self._grown: list[Any] = []  # the layers that hold them
+        self._before: Snapshot | None = None  # of a caller's cache, before that pass
+
+    def take(self) -> None:
+        for layer in self.layers:
+            _transformers.record_past(layer, LONGEST_RECURRENT)
+
+    def give_back(self, length: int, *, is_level: bool) -> None:
+        """After a failure, rejected rows or half a pass may be in the cache."""
+        if self._before is not None and not is_level:
+            self._before.restore()
+        for layer in self.layers:
+            if hasattr(layer, "record_past"):
+                layer.record_past = False
+
+    def room(self, past: Integers, live: Booleans) -> int:
+        free = self.limit - int(past[0]) - SPARE_POSITIONS if past[0] < self.limit else WIDEST
+        return max(1, min(self.longest, free)) if self.drafts else 1
+
+    def reach(self, past: Integers) -> None:
+        return None
+
+    def reserve(self, past: Integers, live: Booleans, width: int) -> None:
+        self.discard(past)
+
+    def verify(self, tree: Tree, state: State, rows: int) -> Output:
+        if _transformers.is_callers(self.steps.cache):
+            self._before = Snapshot(self.steps.cache)
+        before, self._fed = list(map(_length, self.layers)), tree.tokens.clone()
+        slots = self.length + tree.width
+        indexer = TopKByRow(tree.width, slots, self.group_sizes)
+        with (
+            indexer if self.group_sizes else nullcontext(),
+            activated_on_every_row(self.activations),
+        ):
+            logits, states = self.steps.run(self._fed)
+        # Keys for cross-attention may be in the same cache, and do not grow.
+        self._grown = [
+            layer
+            for layer, length in zip(self.layers, before, strict=True)
+            if is_recurrent(layer) or _length(layer) != length
+        ]
+        flat = tuple(each.flatten(0, 1) for each in states)
+        return Output(logits.flatten(0, 1), flat, Rows(tree.sizes, tree.width, rows))
+
+    def commit(self, accepted: Accepted, output: Output, state: State) -> None:
+        """Only the host knows where a stop string has cut a path."""
+
+    def discard(self, past: Integers) -> None:
+        """Crops the last pass's rows after `past`."""
+        if self._fed is not None:
+            kept = int(past[0]) - self.length
+            for layer in self._grown:
+                layer.crop(kept - self._fed.shape[1])
+            self.steps.extend(self._fed[:, :kept])
+            self.length, self._fed = int(past[0]), None
+
+    def rewind(self, committed: Integers, wanted: Integers) -> Integers:
+        self.discard(wanted)
+        return wanted
+
+    def recurrent_states(self) -> list[Tensor]:
+        return []
+
+    def written(self, state: State, width: int) -> list[Tensor]:
+        return []
+
+
+def _length(layer: Any) -> int | None:
+    return None if getattr(layer, "keys", None) is None else int(layer.get_seq_length())

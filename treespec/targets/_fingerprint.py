@@ -1,0 +1,64 @@
+"""Telling whether a model is still the one that a graph or a cached prefix was made with."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treespec.targets import _transformers
+from treespec.targets._models import device_of
+
+SCALARS = bool, int, float, str
+
+
+def fingerprint(model: Any) -> Hashable:
+    """All that decides which kernels a pass runs, and on which addresses: its modules, their
+    settings and hooks, the adapters that are on, and where each weight lies. Their values are
+    left to `checksum`.
+    """
+    kind = device_of(model).type if hasattr(model, "device") else "cpu"
+    parts: list[Any] = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)]
+    if hasattr(model, "config"):
+        parts.append(repr(vars(model.config.get_text_config(decoder=True))))
+    for module in model.modules():
+        own = vars(module)
+        hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
+        parts += type(module), id(own.get("forward"))
+        parts += [id(each) for each in hooks if not _transformers.captures_outputs(each)]
+        parts += [repr(each) for each in own.values() if _is_setting(each)]
+        tensors = *module._parameters.values(), *module._buffers.values()
+        parts += [(_address(t), t.dtype, t.shape) for t in tensors if t is not None]
+    return tuple(parts)
+
+
+def _is_setting(value: Any) -> bool:
+    """Such as PEFT's lists of active and merged adapters, and their scales."""
+    if type(value) in (list, dict) and value:
+        return all(
+            type(each) in SCALARS for each in (value.values() if type(value) is dict else value)
+        )
+    return type(value) in SCALARS
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return not (tensor.is_meta or hasattr(tensor, "__tensor_flatten__") or tensor.is_quantized)
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.data_ptr() if _is_plain(tensor) else id(tensor)
+
+
+def checksum(model: Any) -> tuple[int, ...]:
+    """Of the weights' bits, for the time of one pass. A tensor's version counter would miss fused
+    optimizers and edits through `.data`.
+    """
+    sums, device = [], device_of(model)
+    for weight in model.parameters():
+        if _is_plain(weight):
+            data = weight.detach().as_subclass(Tensor).reshape(-1).view(torch.uint8)
+            is_aligned = not (len(data) % 8 or data.storage_offset() % 8)
+            sums.append((data.view(torch.int64) if is_aligned else data).sum().to(device))
+        else:
+            sums.append(torch.full((), weight._version, device=device))
+    return tuple(torch.stack(sums).tolist())

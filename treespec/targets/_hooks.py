@@ -1,0 +1,117 @@
+"""The hooks in a model, whose they are, and keeping a user's out of the probe."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any
+
+from torch.nn.modules import module as torch_module
+
+from treespec.targets import _transformers
+from treespec.targets._swapping import Place, StandIn, original, swapped
+
+LIBRARIES = {"accelerate", "peft", "torch", "torchao", "transformers", "treespec"}
+EVERY_ROW = 2**31
+
+
+def users_hooks(model: Any) -> list[str]:
+    """The names of the modules that have one. A `forward` put on a module counts too."""
+    return [name for name, _ in _foreign_hooks(model)] + _accelerate_subclasses(model)
+
+
+def _foreign_hooks(model: Any) -> list[tuple[str, Place]]:
+    from_hub = _transformers.has_hub_kernels(model)
+    return [
+        (name, place)
+        for name, module, place in _hooks(model)
+        if not _packages(place.get(), module) <= LIBRARIES
+        and not (from_hub and place.name == "forward" and hasattr(module, "kernel_layer_name"))
+    ]
+
+
+def _accelerate_subclasses(model: Any) -> list[str]:
+    """The modules with a user's `ModelHook`, which accelerate calls from its own `forward`."""
+    hooks = ((name, vars(module).get("_hf_hook")) for name, module in model.named_modules())
+    return [
+        name
+        for name, hook in hooks
+        if hook is not None
+        and {_package(type(each).__module__) for each in getattr(hook, "hooks", [hook])} - LIBRARIES
+    ]
+
+
+def has_request_hooks(model: Any) -> bool:
+    """Whether a hook may count on one batch row a request, as PEFT's `adapter_names` do."""
+    by_peft = ("peft" in _packages(place.get(), module) for _, module, place in _hooks(model))
+    return any(by_peft) or bool(users_hooks(model))
+
+
+def muted(model: Any) -> AbstractContextManager[None]:
+    """In this thread, the model runs without its user's hooks.
+
+    A `forward` put on a module stays, since it may be the layer's arithmetic.
+    """
+    stand_ins: dict[Place, StandIn] = {
+        place: _nothing for _, place in _foreign_hooks(model) if place.name != "forward"
+    }
+    for module in map(model.get_submodule, _accelerate_subclasses(model)):
+        stand_ins[Place(vars(module), "forward")] = partial(_unhooked, module)
+    return swapped(stand_ins)
+
+
+def _unhooked(module: Any, _: Any, *inputs: Any, **options: Any) -> Any:
+    return type(module).forward(module, *inputs, **options)
+
+
+def _nothing(*_: Any) -> None:
+    pass
+
+
+def activation_settings(model: Any) -> list[dict[str, Any]]:
+    """The keywords of PEFT's hooks for an activated LoRA, which acts on a pass's last rows."""
+    settings = (getattr(place.get(), "keywords", {}) for *_, place in _hooks(model))
+    return [each for each in settings if each.get("alora_offsets") is not None]
+
+
+@contextmanager
+def activated_on_every_row(hooks: list[dict[str, Any]]) -> Iterator[None]:
+    """After the prompt such an adapter acts on every token, so it must on every row."""
+    saved = [(each, each["alora_offsets"]) for each in hooks]
+    try:
+        for settings, offsets in saved:
+            settings["alora_offsets"] = [each and EVERY_ROW for each in offsets]
+        yield
+    finally:
+        for settings, offsets in saved:
+            settings["alora_offsets"] = offsets
+
+
+def _hooks(model: Any) -> Iterator[tuple[str, Any, Place]]:
+    """Every hook that a pass fires, after the name of its module and that module."""
+    for hooks in torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks:
+        yield from (("every module", None, Place(hooks, key)) for key in list(hooks))
+    for name, module in model.named_modules():
+        for hooks in module._forward_pre_hooks, module._forward_hooks:
+            if hooks:
+                yield from ((name, module, Place(hooks, key)) for key in list(hooks))
+        if "forward" in vars(module):
+            yield name, module, Place(vars(module), "forward")
+
+
+def _packages(function: Any, module: Any) -> set[str]:
+    """Those whose code a hook runs, through all of its wrappers, but for the module's own.
+
+    A wrapper may copy `__module__` from what it wraps, so a function's globals name its package.
+    """
+    function = original(getattr(function, "__func__", function))
+    if function is None or function is original(getattr(type(module), "forward", None)):
+        return set()
+    inner = _packages(getattr(function, "__wrapped__", None), module)
+    if isinstance(function, partial):
+        return inner | _packages(function.func, module)
+    name = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
+    return inner | {_package(name)}
+
+
+def _package(module_name: str) -> str:
+    return module_name.partition(".")[0]

@@ -1,0 +1,262 @@
+"""A KV cache in which every slot has its own length.
+
+A pass writes each request's rows straight after that request's tokens, so no holes arise. Between
+steps the buffers grow by buckets, and a window slides in place: a step never copies or moves them.
+"""
+
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treespec.core._accepted import Accepted
+from treespec.core._kv import compact_kv
+from treespec.core._masks import attention_mask
+from treespec.core._tree import Tree
+from treespec.decode._devices import kernel_problem
+from treespec.decode._protocols import Integers
+from treespec.decode._rows import Rows
+from treespec.decode._workspace import Workspace
+from treespec.ops._layout import Layout, additive
+
+SPARE = 128  # tokens of room that a growing buffer adds
+SPARE_CAPTURED, BUCKET = 1024, 256  # Each time it grows, every graph must be captured again.
+Pair = tuple[Tensor, Tensor]  # keys and values
+
+
+class Buffers(NamedTuple):
+    """One layer's, ``[B, KV, capacity, D]``."""
+
+    keys: Tensor
+    values: Tensor
+    origins: Integers  # for each slot: how many of its tokens have slid out before index 0
+
+
+class Reach(NamedTuple):
+    """Which tokens a layer's rows see, and which its cache must hold."""
+
+    window: int | None = None
+    kept: int | None = None  # how many tokens must stay as the window slides, or None for all
+    chunked: bool = False  # A row sees only its own chunk of `window` tokens.
+
+
+class LayerGroup:
+    """The layers that share a reach and a device, and so their indices and masks."""
+
+    def __init__(
+        self, workspace: Workspace, name: Hashable, batch: int, samples: list[Pair], reach: Reach
+    ) -> None:
+        """`samples` give each layer's sizes, dtype and device."""
+        self.workspace, self.name = workspace, name
+        self.window, self.kept, self.chunked = reach
+        self.device, self.dtype = samples[0][0].device, samples[0][0].dtype
+        self.origins, self.capacity = np.zeros(batch, np.int64), 0
+        self.layers = [
+            Buffers(*(t.new_empty(batch, t.shape[1], 0, t.shape[3]) for t in pair), self.origins)  # type: ignore[call-arg, arg-type]
+            for pair in samples
+        ]
+        self._hidden = np.zeros((batch, 0), bool)  # True at padding
+        self._left_padding = np.zeros(batch, np.int64)  # Chunks count from the first real token.
+
+    def load(
+        self, own: slice, layers: Iterable[Pair], held: range, padding: np.ndarray | None, most: int
+    ) -> None:
+        """Fills those slots with the `held` tokens, and leaves nothing of their last requests.
+
+        `padding`, ``[n, T]``, is True at the prompts' hidden tokens. No text will pass `most`.
+        """
+        if len(held) >= self.capacity:
+            self._plan_capacity(len(held) + 1, most)
+        self.origins = self.origins.copy()
+        self.origins[own] = held.start
+        for index, pair in enumerate(layers):  # One at a time, so that the source can free each.
+            self._grow(index)
+            for buffer, source in zip(self.layers[index][:2], pair, strict=True):
+                buffer[own, :, : len(held)] = source[:, :, : len(held)]
+                buffer[own, :, len(held) :] = 0
+            self.layers[index] = self.layers[index]._replace(origins=self.origins)
+        self._hidden[own], self._left_padding[own] = False, 0
+        if padding is not None:
+            hidden = padding[:, held.start : held.stop]
+            self._hidden[own, : hidden.shape[1]] = hidden
+            self._left_padding[own] = padding.cumprod(1).sum(1)
+        self._describe()
+
+    def between(self, index: int, own: slice, start: int, end: int) -> Pair:
+        """A layer's keys and values for those tokens: views, if the slots' origins agree."""
+        keys, values, origins = self.layers[index]
+        if (origins[own] == (first := int(origins[own][0]))).all():
+            held = own, slice(None), slice(start - first, end - first)
+            return keys[held], values[held]
+        places = torch.from_numpy(np.arange(start, end) - origins[own, None])[:, None, :, None]
+        places = places.to(self.device)
+        return keys[own].take_along_dim(places, 2), values[own].take_along_dim(places, 2)
+
+    def oldest_kept(self, length: Integers | int) -> Integers:
+        return np.asarray(np.maximum(0, length - (2**62 if self.kept is None else self.kept)))
+
+    def left_in_chunk(self, past: Integers) -> Integers:
+        """The tokens from each root to the end of its chunk."""
+        assert self.window is not None
+        return self.window - (past - self._left_padding) % self.window
+
+    def reserve(self, ends: Integers, floors: Integers | int, most: int) -> None:
+        """Makes room for each slot's tokens up to `ends`. It may yet be cut back to `floors`."""
+        if (ends - self.origins).max() <= self.capacity:
+            return
+        origins = np.maximum(self.origins, self.oldest_kept(floors))
+        if (needed := int((ends - origins).max())) + SPARE // 2 > self.capacity:
+            self._plan_capacity(needed, most)
+        shifts = origins - self.origins
+        order = (np.arange(self.capacity) + shifts[:, None]) % self.capacity
+        for index in range(len(self.layers)):
+            self._grow(index)
+            if shifts.any():
+                self._slide(index, torch.from_numpy(order).to(self.device), origins)
+        self._hidden = np.take_along_axis(self._hidden, order, 1) & (order >= shifts[:, None])
+        self.origins = origins
+        self._describe()
+
+    def _plan_capacity(self, needed: int, most: int) -> None:
+        captured = self.workspace.captured
+        spare, bucket = (SPARE_CAPTURED, BUCKET) if captured else (SPARE, 1)
+        wanted = max(needed, min(most, needed + max(spare, needed // 8)))
+        # An earlier call may have left larger buffers, with graphs over them.
+        left = self.workspace.shape_of((self.name, 0, "keys"))
+        self.capacity = max(-(-wanted // bucket) * bucket, left[2] if left else 0)
+        self._hidden = np.pad(self._hidden, ((0, 0), (0, self.capacity - self._hidden.shape[1])))
+
+    def _grow(self, index: int) -> None:
+        """The new room holds zeros, as a model's own attention multiplies even hidden values."""
+        old, grown = self.layers[index], {}
+        for part, held in ("keys", old.keys), ("values", old.values):
+            shape = *held.shape[:2], self.capacity, held.shape[3]
+            buffer = self.workspace.buffer((self.name, index, part), shape, held.dtype, self.device)
+            if buffer is not held:
+                buffer[:, :, : held.shape[2]], grown[part] = held, buffer
+        self.layers[index] = old._replace(**grown)  # type: ignore[arg-type]
+
+    def _slide(self, index: int, order: Tensor, origins: Integers) -> None:
+        layer = self.layers[index]
+        moved = [each.take_along_dim(order[:, None, :, None], 2) for each in layer[:2]]
+
+        def write() -> None:
+            keys, values = layer.keys.copy_(moved[0]), layer.values.copy_(moved[1])
+            self.layers[index] = Buffers(keys, values, origins)
+
+        try:
+            write()
+        except BaseException:  # Ctrl-C must not leave a layer half moved.
+            write()
+            raise
+
+    def _describe(self) -> None:
+        """Tells the device the origins and the padding."""
+        first_real, workspace = self._hidden.cumprod(1).sum(1), self.workspace
+        bounds = np.stack([self.origins, first_real, self._left_padding])
+        self._origins: Tensor
+        self._origins, self._first_real, self._first_chunk = workspace.upload(
+            (self.name, "bounds"), bounds
+        )
+        self.hidden = workspace.upload((self.name, "hidden"), self._hidden, self.device)
+        self.key_mask: Tensor | None = None  # needed only for gaps inside a prompt
+        if (self._hidden.sum(1) > first_real).any():
+            mask = workspace.buffer((self.name, "gaps"), self.hidden.shape, self.dtype, self.device)
+            self.key_mask = mask.copy_(additive(self.hidden, self.dtype))
+
+    def indices(self, past: Tensor) -> Tensor:
+        """Where the roots are in the buffers."""
+        return past - self._origins
+
+    def _chunk_starts(self, past: Tensor) -> Tensor:
+        return self.indices(past - (past - self._first_chunk) % (self.window or 1))
+
+    def places(self, rows: Rows, past: Tensor) -> tuple[Tensor, slice, Tensor]:
+        """The index of each row's key in a buffer. Filler goes to a last, unread place."""
+        places = self.indices(past)[rows.requests] + rows.offsets
+        if rows.is_packed:
+            places.masked_fill_(rows.is_filler, self.capacity - 1)
+        return rows.requests.to(self.device), slice(None), places.to(self.device)
+
+    def layout(self, tree: Tree, rows: Rows, past: Tensor) -> Layout:
+        """For `tree_attention`."""
+        tree_mask = attention_mask(tree, dtype=self.dtype, window=self.window)
+        depths, tree_mask = (
+            each[:, -rows.width :].contiguous() for each in (tree.depths, tree_mask)
+        )
+        first = self._first_real
+        if self.chunked:
+            first = first.maximum(self._chunk_starts(past))
+        starts, past, first, depths, tree_mask = (
+            each.to(self.device)
+            for each in (rows.starts, self.indices(past), first, depths, tree_mask)
+        )
+        return Layout(starts, past, first, depths, tree_mask, self.key_mask, self.window)
+
+    def dense_mask(self, tree: Tree, past: Tensor, span: range, dtype: torch.dtype) -> Tensor:
+        """``[B, 1, N, span]`` over that span of the buffers, for a model's own attention."""
+        # A slot with no request may lie outside the span. Its rows mean nothing.
+        roots = (self.indices(past) - span.start).clamp_(0, len(span) - tree.width)
+        mask: Tensor = attention_mask(
+            tree, roots, length=len(span), dtype=dtype, window=self.window
+        ).to(self.device)
+        # transformers counts padding as part of a window, so padding is hidden afterwards.
+        hidden = self.hidden[:, span.start : span.stop]
+        if self.chunked:
+            places = torch.arange(span.start, span.stop, device=self.device)
+            hidden = hidden | (places < self._chunk_starts(past).to(self.device)[:, None])
+        return mask.masked_fill_(hidden[:, None], torch.finfo(dtype).min)[:, None]
+
+    def commit(self, accepted: Accepted, past: Tensor) -> None:
+        buffers = [each for layer in self.layers for each in layer[:2]]
+        if past.device == self.device and not kernel_problem(self.device):
+            compact_kv(buffers, accepted, self.indices(past))
+            return
+        order = torch.arange(accepted.width, device=past.device)
+        sources = self._index(past, accepted.rows.maximum(order))
+        targets = self._index(past, order)
+        for buffer in buffers:
+            buffer[targets] = buffer[sources]
+
+    def clear_after(self, past: Integers) -> None:
+        for slot, end in enumerate((past - self.origins).tolist()):
+            for buffer in (each for layer in self.layers for each in layer[:2]):
+                buffer[slot, :, end:] = 0
+
+    def written(self, past: Tensor, width: int) -> list[Tensor]:
+        index = self._index(past, torch.arange(width, device=past.device))
+        return [each[index] for layer in self.layers for each in layer[:2]]
+
+    def _index(self, past: Tensor, rows: Tensor) -> tuple[Tensor, slice, Tensor]:
+        slots = torch.arange(len(past), device=self.device)[:, None]
+        return slots, slice(None), (self.indices(past)[:, None] + rows).to(self.device)
+
+
+class KeyValues:
+    """The groups of a model's layers."""
+
+    def __init__(
+        self,
+        workspace: Workspace,
+        name: str,
+        batch: int,
+        samples: dict[int, Pair],
+        reaches: list[Reach],
+    ) -> None:
+        """`samples` is by layer, for those with keys of their own. `reaches` is for all."""
+        self.windows = [each.window for each in reaches]
+        members: dict[tuple[Reach, torch.device], list[int]] = {}
+        for layer, (keys, _) in samples.items():
+            members.setdefault((reaches[layer], keys.device), []).append(layer)
+        self.members = {
+            LayerGroup(workspace, (name, *kind), batch, [samples[at] for at in own], kind[0]): own
+            for kind, own in members.items()
+        }
+        self.groups = list(self.members)
+        self.places = {
+            layer: (group, index)
+            for group, own in self.members.items()
+            for index, layer in enumerate(own)
+        }

@@ -1,0 +1,71 @@
+"""A prompt's attention on the CPU's kernel, so that its rows get the bits that a tree's would."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treespec.cpu import _kernels
+from treespec.targets._attention import scoring_of, standing_in
+
+
+def prompt_attention() -> AbstractContextManager[None]:
+    """For a model that takes tree attention. Its own cache and masks stay in use."""
+    return standing_in(_PromptAttention())
+
+
+class _PromptAttention:
+    def __init__(self) -> None:
+        # By identity: each additive mask, and where it is visible, or None if it holds a bias.
+        self._masks: dict[int, tuple[Tensor, Tensor | None]] = {}
+
+    def __call__(
+        self,
+        own: Callable[..., Any],
+        is_eager: bool,
+        module: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Any,
+        **options: Any,
+    ) -> Any:
+        is_causal = options.get("is_causal")
+        is_causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+        # An encoder of images or sound has neither, and is left as it is.
+        is_text = is_causal and hasattr(module, "layer_idx")
+        if is_text and options.get("position_bias") is None and _kernels.may_run():
+            layout = self._layout(query, key, attention_mask, is_eager)
+            scoring = scoring_of(query, is_eager, options)
+            out = None if layout is None else _kernels.attend(query, key, value, layout, scoring)
+            if out is not None:
+                return out, None
+        return own(module, query, key, value, attention_mask, **options)
+
+    def _layout(self, query: Tensor, key: Tensor, mask: Any, is_eager: bool) -> Any:
+        """The prompt as one tree a request, or None for a mask that does more than hide keys."""
+        (batch, _, rows, _), slots, past = query.shape, key.shape[2], 0
+        if mask is not None:
+            if not isinstance(mask, Tensor) or mask.shape[1:] != (1, rows, slots):
+                return None
+            if (mask := self._visible(mask)) is None:
+                return None
+        elif rows == 1:
+            past = slots - 1
+        elif is_eager:  # With no mask, only sdpa is causal. It counts from the first slot.
+            return None
+        starts = torch.arange(0, batch * rows + 1, rows, device="cpu")
+        return starts, starts.new_full((batch,), past), starts[1:] * 0, None, mask, None, None
+
+    def _visible(self, mask: Tensor) -> Tensor | None:
+        if mask.dtype == torch.bool:
+            return mask[:, 0]
+        if id(mask) not in self._masks:
+            if len(self._masks) > 1:  # A pass has one for each type of layer. Older ones can go.
+                del self._masks[next(iter(self._masks))]
+            visible = mask == 0
+            only_hides = (visible | (mask <= torch.finfo(mask.dtype).min)).all()
+            self._masks[id(mask)] = mask, visible[:, 0] if only_hides else None
+        return self._masks[id(mask)][1]

@@ -1,0 +1,176 @@
+"""A transformers model as a target for trees, over the slots' own cache."""
+
+from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treespec.core._accepted import Accepted
+from treespec.core._tree import Tree
+from treespec.decode._protocols import Booleans, Integers, Output, State
+from treespec.decode._rows import Rows
+from treespec.decode._sizing import WIDEST
+from treespec.decode._slots import Slots
+from treespec.targets import _transformers
+from treespec.targets._attention import Attention
+from treespec.targets._cache import Loan, key_values_like
+from treespec.targets._cpu import CpuLayers
+from treespec.targets._hooks import activated_on_every_row, activation_settings
+from treespec.targets._models import UNBOUNDED, device_of, packages, position_limit, text_config
+from treespec.targets._row_inputs import RowInputs, takes_positions
+from treespec.targets.recurrent._states import states_like
+from treespec.targets.recurrent._swapping import recurrent_pass, swappable
+
+
+class TreeTarget:
+    """See `Target`."""
+
+    branching = True
+
+    def __init__(
+        self,
+        model: Any,
+        attention: type[Attention],
+        slots: Slots,
+        source: Any,
+        inputs: RowInputs,
+        *,
+        name: str = "target",
+        layers: Sequence[int] = (),
+        dtype: torch.dtype | None = None,
+        longest: int = UNBOUNDED,
+    ) -> None:
+        """All requests' caches and inputs will be of the kind of `source` and `inputs`.
+
+        `dtype` is what the model computes in. No text will be longer than `longest`.
+        """
+        self.model, self.layers, self.device = model, layers, device_of(model)
+        self.workspace, self.name, batch = slots.workspace, name, len(slots)
+        self.cache = key_values_like(model, source, self.workspace, name, batch)
+        self.recurrent = states_like(source, self.workspace, name, batch)
+        self.captured, self.most = self.workspace.captured, longest + WIDEST
+        self.attention = attention(self.cache, dtype or model.dtype, self.captured)
+        self.packs, self.kernels = attention.packs, CpuLayers(model)
+        self.attention.sources = _shared_keys(model, list(self.cache.places))
+        self.vocabulary: int = model.get_input_embeddings().weight.shape[0]
+        self.limit = position_limit(model)
+        self._shifts = np.zeros((*inputs.shifts.shape[:-1], batch), np.int64)
+        self._by_request = {each: np.zeros(batch, np.int64) for each in inputs.by_request}
+        self.options = inputs.constants | _transformers.hidden_state_options(layers)
+        self.options |= {_transformers.cache_keyword(model): self.attention}
+        self.takes_positions, self.activations = takes_positions(model), activation_settings(model)
+        self.scales_by_slot = any(
+            getattr(each, "attn_temperature_tuning", False) for each in model.modules()
+        )
+        self.functions = swappable(packages(model)) if self.recurrent else []
+        # Inference mode saves a few percent, but sharded and quantised weights may not work in it.
+        plain = all(type(p) is torch.nn.Parameter and not p.is_meta for p in model.parameters())
+        self.mode = torch.inference_mode if plain and not self.captured else nullcontext
+        self.told_length = 0  # what a model that asks its cache is told
+        # If the slots go back into one cache, the length of their prompts. They may then be cut
+        # back to the shortest text, or with recurrent states to the prompts.
+        self.shared_start: int | None = None
+
+    def admit(self, own: slice, source: Any, length: int, inputs: RowInputs) -> Loan:
+        """For requests whose `length` tokens are in `source`. The loan is still to be taken."""
+        self._shifts[..., own] = inputs.shifts.cpu().numpy()
+        self.shifts = self.workspace.upload((self.name, "shifts"), self._shifts)
+        self._furthest_shifts = self._shifts.reshape(-1, self._shifts.shape[-1]).max(0)
+        self.by_request = {}
+        for name, values in self._by_request.items():
+            values[own] = inputs.by_request[name].cpu().numpy()
+            self.by_request[name] = self.workspace.upload((self.name, name), values)
+        return Loan(source, length, inputs.mask, own, self.cache, self.recurrent, self.most)
+
+    def room(self, past: Integers, live: Booleans) -> int:
+        """Up to the model's last position, or last slot if that is nearer. Past them, no bound."""
+        ends = np.concatenate([past[live], (past + self._furthest_shifts)[live]])
+        return self.limit - int(ends.max(initial=0, where=ends < self.limit))
+
+    def reach(self, past: Integers) -> Integers | None:
+        left = [group.left_in_chunk(past) for group in self.cache.groups if group.chunked]
+        return np.minimum.reduce(left) if left else None
+
+    def reserve(self, past: Integers, live: Booleans, width: int) -> Hashable:
+        floors: Integers | int = past
+        if self.shared_start is not None:
+            floors = self.shared_start if self.recurrent else int(past.min())
+        for group in self.cache.groups:
+            group.reserve(past + (width + self.packs), floors, self.most)  # Filler needs a place.
+        self.told_length = int(past[live].max())
+        gaps = tuple((each.name, each.key_mask is None) for each in self.cache.groups)
+        return gaps, self.attention.prepare(past, live, width, self.limit)
+
+    def verify(self, tree: Tree, state: State, rows: int) -> Output:
+        layout = Rows(tree.sizes * (state.remaining > 0), tree.width, rows)
+        # No row goes past the last position of plain decoding, which the model may not have.
+        slots = state.past[:, None] + tree.depths.minimum(state.remaining[:, None] - 1)
+        inputs = {"input_ids": tree.tokens}
+        inputs |= {name: each[:, None].expand_as(slots) for name, each in self.by_request.items()}
+        if self.takes_positions:
+            inputs["position_ids"] = (slots + self.shifts[..., None]).clamp_(min=0)
+        inputs = {name: self._laid_out(each, layout) for name, each in inputs.items()}
+        self.attention.length = self._length_to_tell(slots, layout, state)
+        recurrence = (
+            recurrent_pass(self.functions, self.recurrent, tree, layout)
+            if self.recurrent
+            else nullcontext()
+        )
+        attention = self.attention.during(tree, layout, state.past)
+        adapters = activated_on_every_row(self.activations)
+        with attention as mask, self.mode(), recurrence as commit_states, adapters, self.kernels():
+            outputs = self.model(
+                **inputs, **self.options, attention_mask=mask, use_cache=True, return_dict=True
+            )
+        hidden_states = tuple(outputs.hidden_states[at].flatten(0, 1) for at in self.layers)
+        return Output(outputs.logits.flatten(0, 1), hidden_states, layout, commit_states)
+
+    def _laid_out(self, values: Tensor, layout: Rows) -> Tensor:
+        """``[..., B, N]`` as the model takes it."""
+        if self.packs and values.ndim == 3:
+            values = layout.pack(values.permute(1, 2, 0)).T[:, None]
+        elif self.packs:
+            values = layout.pack(values)[None]
+        return values.contiguous().to(self.device)
+
+    def _length_to_tell(self, slots: Tensor, layout: Rows, state: State) -> Any:
+        if self.scales_by_slot:  # Llama 4 adds a row's index to it, and scales the query by that.
+            own = self._laid_out(slots, layout).flatten()
+            return own - torch.arange(len(own), device=own.device)
+        # A graph would freeze a number, and compiled code would depend on it.
+        return state.past.max() if self.captured or self.packs else self.told_length
+
+    def commit(self, accepted: Accepted, output: Output, state: State) -> None:
+        if accepted.width > 1:
+            for group in self.cache.groups:
+                group.commit(accepted, state.past)
+        if output._commit_states is not None:
+            counts = accepted.counts
+            last = accepted.rows.gather(1, (counts[:, None] - 1).clamp_(min=0))[:, 0]
+            output._commit_states(last.where(counts > 0, -1))
+
+    def discard(self, past: Integers) -> None:
+        for group in self.cache.groups:
+            group.clear_after(past)
+
+    def recurrent_states(self) -> list[Tensor]:
+        return list(self.recurrent.values())
+
+    def written(self, state: State, width: int) -> list[Tensor]:
+        keys = [each for group in self.cache.groups for each in group.written(state.past, width)]
+        return keys + self.recurrent_states()
+
+
+def _shared_keys(model: Any, cached: list[int]) -> dict[int, int]:
+    """A layer with no keys of its own reads those of the last layer of its type that has some."""
+    kinds = getattr(text_config(model), "layer_types", None) or ()
+    sources, last = {}, {}
+    for layer, kind in enumerate(kinds):
+        if layer in cached:
+            last[kind] = layer
+        elif kind in last:
+            sources[layer] = last[kind]
+    return sources

@@ -1,0 +1,1 @@
+"""Deciding which way of verifying is exact for a model and a call."""

@@ -1,0 +1,124 @@
+"""Choosing the best exact way to verify: trees, else chains, else one row a pass."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import DynamicCache
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from treespec.ops._backends import is_fast_on
+from treespec.targets import _transformers
+from treespec.targets._attention import Attention, OwnAttention, TreeAttention
+from treespec.targets._cache import cache_layers, is_recurrent, layer_windows, new_cache
+from treespec.targets._hooks import has_request_hooks
+from treespec.targets._models import Obstacle, device_of, text_config
+from treespec.targets._plain import PlainSteps
+from treespec.targets._records import record_of
+from treespec.targets._row_inputs import read_row_inputs, takes_positions
+from treespec.targets.exactness._obstacles import (
+    check_chains,
+    check_drafts,
+    check_trees,
+    rope_switches,
+)
+from treespec.targets.exactness._probe import KNOWN, probe
+
+# Each model has an eager attention of its own. These do just what tree attention does.
+PLAIN_EAGER = KNOWN | {"gpt_oss"}
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str  # "tree", "chain" or "plain"
+    reason: str = ""  # why it is no better
+    attention: type[Attention] | None = None  # for trees
+
+
+def method_for_model(call: PlainSteps, row_hooks: bool) -> Method:
+    """Comes before the prefill, as a probe would spoil the state that some models keep."""
+    try:
+        check_drafts(call, row_hooks)
+    except Obstacle as obstacle:
+        return Method("plain", str(obstacle))
+    try:
+        return Method("tree", attention=tree_attention_for(call))
+    except Obstacle as obstacle:
+        return _without_trees(call, str(obstacle))
+
+
+def method_for_step(steps: PlainSteps, best: Method) -> Method:
+    """Comes after it, since a call's own cache and inputs may rule out more."""
+    if best.name == "tree":
+        try:
+            check_trees(steps.model, steps.cache, takes_positions(steps.model))
+            read_row_inputs(steps)
+            return best
+        except Obstacle as obstacle:
+            best = _without_trees(steps, str(obstacle))
+    if best.name == "chain":
+        try:
+            check_chains(steps.model, steps.cache)
+        except Obstacle as obstacle:
+            return Method("plain", f"{best.reason}, and {obstacle}")
+    return best
+
+
+def _without_trees(call: PlainSteps, reason: str) -> Method:
+    try:
+        probe(call, None)
+    except Obstacle as obstacle:
+        return Method("plain", reason if reason == str(obstacle) else f"{reason}, and {obstacle}")
+    return Method("chain", reason)
+
+
+def tree_attention_for(call: PlainSteps) -> type[Attention]:
+    """Raises if trees are exact with neither."""
+    model = call.model
+    cache = DynamicCache(config=model.config)
+    check_trees(model, cache, takes_positions(model))
+    if _can_be_intercepted(model):
+        try:
+            probe(call, TreeAttention)
+            return TreeAttention
+        except Obstacle:
+            pass
+    if len({*layer_windows(model, cache), None}) > 2:
+        raise Obstacle("its attention has windows of several sizes")
+    probe(call, OwnAttention)
+    return OwnAttention
+
+
+def reads_prompts_in_parts(call: PlainSteps, method: Method, max_length: int) -> bool:
+    """Whether several passes, or a cached prefix, give what one pass over the prompt does."""
+    model, config = call.model, text_config(call.model)
+    changes = [at for _, at in rope_switches(model)] + [getattr(config, "keep_window_size", None)]
+    if method.name != "tree" or any(at and at < max_length for at in changes):
+        return False
+    try:
+        if any(map(is_recurrent, cache_layers(call.cache))):
+            probe(call, None)  # Some such layers forget their state when given several tokens.
+    except Obstacle:
+        return False
+    return True
+
+
+def attention_for_drafting(model: Any) -> type[Attention]:
+    """For a model that only drafts. Raises if it takes no trees."""
+    call = PlainSteps(model, torch.zeros(1, 1, dtype=torch.long), model.generation_config, {})
+    call.inputs[call.keyword] = new_cache(model)
+    return tree_attention_for(call)
+
+
+def _can_be_intercepted(model: Any) -> bool:
+    config, device = text_config(model), device_of(model)
+    name = _transformers.attention_name(config)
+    stock = (
+        ALL_ATTENTION_FUNCTIONS.get(name) is sdpa_attention_forward
+        if name == "sdpa"
+        else config.model_type in PLAIN_EAGER and name not in ALL_ATTENTION_FUNCTIONS
+    )
+    unusual = model.training or torch.is_autocast_enabled(device.type)
+    is_fast = is_fast_on(device) and not record_of(model).lacks_triton
+    return stock and not unusual and is_fast and not has_request_hooks(model)

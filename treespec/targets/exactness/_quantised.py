@@ -1,0 +1,55 @@
+"""Quantised linear layers, some of which scale all rows of a pass together."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from treespec.targets._models import device_of
+
+OUTLIER = 1000.0  # far above LLM.int8's threshold, and within float16's range
+
+
+def quantised_layers(model: Any) -> dict[str, Any]:
+    """By name: the innermost linear layers that have no plain matrix of floats."""
+    return {name: each for name, each in model.named_modules() if _is_quantised(each)}
+
+
+def _is_quantised(module: Any) -> bool:
+    sizes = vars(module).get("in_features"), vars(module).get("out_features")
+    if not all(type(each) is int for each in sizes):
+        return False
+    if any(hasattr(child, "in_features") for child in module.children()):  # an adapter's wrapper
+        return False
+    weight = getattr(module, "weight", None)
+    if type(weight) in (Tensor, nn.Parameter) or hasattr(weight, "device_mesh"):  # or a shard
+        return not (weight.is_floating_point() and weight.element_size() > 1)  # type: ignore[union-attr]
+    return True
+
+
+def has_observers(model: Any) -> bool:
+    """torch's fake quantisation takes its scales from all that it has seen."""
+    return any(
+        hasattr(each, "calculate_qparams") and bool(getattr(each, "observer_enabled", True))
+        for name, each in model.named_modules()
+        # Inside a fake quantiser, the observer runs only if that is enabled.
+        if hasattr(each, "observer_enabled")
+        or not hasattr(_parent(model, name), "observer_enabled")
+    )
+
+
+def _parent(model: Any, name: str) -> Any:
+    return model.get_submodule(name.rpartition(".")[0])
+
+
+def mixes_rows(model: Any, layer: Any) -> bool:
+    """Whether a row's output changes when an outlier appears in the row beside it."""
+    options = {"dtype": model.dtype, "device": device_of(model)}
+    options["device"] = next(
+        (p.device for p in layer.parameters() if not p.is_meta), options["device"]
+    )
+    rows = torch.arange(2 * layer.in_features, device="cpu").sin().view(1, 2, -1).to(**options)
+    with torch.no_grad():
+        alone = layer(rows)[0, 0].clone()
+        rows[0, 1, ::3] = OUTLIER
+        return not torch.equal(layer(rows)[0, 0], alone)

@@ -1,0 +1,92 @@
+"""Taking over the functions that transformers' recurrent layers call, for our own passes alone.
+
+A layer is told that it has no state, so it takes its path for a prompt, which calls these by their
+global names.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from threading import local
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treespec.core._tree import Tree
+from treespec.decode._rows import Rows
+from treespec.targets._swapping import Place, swapped
+from treespec.targets.recurrent._convolution import convolve
+from treespec.targets.recurrent._delta_rule import delta_rule
+from treespec.targets.recurrent._mamba2 import scan
+from treespec.targets.recurrent._paths import Paths
+from treespec.targets.recurrent._states import Commit, Key, Kind, RecurrentStates
+
+STAND_INS: dict[str, tuple[Kind, Callable[..., tuple[Any, Commit]]]] = {
+    "causal_conv1d_fn": ("conv_states", convolve),
+    "torch_chunk_gated_delta_rule": ("recurrent_states", delta_rule),
+    "mamba2_chunk_scan": ("recurrent_states", scan),
+}
+
+
+class RecurrentPass:
+    def __init__(self, states: RecurrentStates, tree: Tree, rows: Rows) -> None:
+        self.states = states
+        self.paths = {
+            device: Paths(tree, rows, device) for device in {s.device for s in states.values()}
+        }
+        self.commits: dict[Key, Commit] = {}
+        self.place = 0, 0  # The layer and state that the model last named to its cache.
+
+    def run(self, name: str, _: Any, *arguments: Any, **options: Any) -> Any:
+        (kind, function), (layer, index) = STAND_INS[name], self.place
+        key = kind, layer, index if kind == "conv_states" else 0
+        state = self.states[key]
+        with _in_float32(state.device.type):
+            result, self.commits[key] = function(
+                self.paths[state.device], state, *arguments, **options
+            )
+        return result
+
+    def commit(self, last: Tensor) -> None:
+        for key, commit in self.commits.items():
+            commit(last.to(self.states[key].device))
+
+
+def _in_float32(device_type: str) -> Any:
+    is_mixed = torch.is_autocast_enabled(device_type)
+    return torch.autocast(device_type, enabled=False) if is_mixed else nullcontext()
+
+
+class _Thread(local):
+    current: RecurrentPass | None = None
+
+
+_thread = _Thread()
+
+
+def name_state(layer: int, index: int) -> None:
+    assert _thread.current is not None
+    _thread.current.place = layer, index
+
+
+def swappable(packages: list[Any]) -> list[Place]:
+    return [
+        Place(vars(each), name) for each in packages for name in STAND_INS if name in vars(each)
+    ]
+
+
+@contextmanager
+def recurrent_pass(
+    places: list[Place], states: RecurrentStates, tree: Tree, rows: Rows
+) -> Iterator[Commit]:
+    """Raises if a layer went another way, as where a hub kernel has taken its place."""
+    current, outer = RecurrentPass(states, tree, rows), _thread.current
+    try:
+        _thread.current = current
+        with swapped({place: partial(current.run, str(place.name)) for place in places}):
+            yield current.commit
+    finally:
+        _thread.current = outer
+    if missed := sorted({layer for _, layer, _ in states.keys() - current.commits.keys()}):
+        raise RuntimeError(f"treespec cannot take a tree through the recurrent layers {missed}")

@@ -123,10 +123,13 @@ def walk(
             together.setdefault(key, []).append(request)
         for key, members in together.items():
             slots = np.array([each.slot for each in members])
-            own = logits[torch.from_numpy(starts[slots] + at[slots])]
+            index = torch.from_numpy(starts[slots] + at[slots])
+            own = logits.index_select(0, index.to(logits.device))
             group = key if isinstance(key, Group) else None
             tokens[slots, depth] = _next_tokens(sampler, members, group, own, slots, depth, mode)
         rows[:, depth] = np.where(tokens[:, depth] >= 0, at, -1)
+        if depth + 1 == width:
+            break
         is_next = is_node & (tree.parents == at[:, None]) & (tree.tokens == tokens[:, depth, None])
         at = is_next.argmax(1)
         children, requests = at.tolist(), []

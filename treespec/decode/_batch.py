@@ -126,7 +126,7 @@ class Batch:
         stats.tokens += tokens
         stats.drafted += tokens - sum(map(bool, emitted))
         self.watch.lap("bookkeeping")
-        self.drafts.learn(verified, emitted)
+        self.drafts.learn(verified._replace(is_resting=self.sizing.resting > 0), emitted)
         self.planner.learn(plan, emitted)
         self.watch.lap("draft")
         verifying, drafting = self.agree(self.watch.step["verify"], self.watch.step["draft"])

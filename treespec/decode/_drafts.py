@@ -32,6 +32,7 @@ class Verified(NamedTuple):
     starts: Integers  # each slot's first row in them
     top: list[np.ndarray]  # each row's greatest logits and their tokens, or nothing
     has_nan: bool  # If so, nothing was accepted.
+    is_resting: bool = False  # Drafting has not paid of late, so learning should cost little.
 
 
 class Drafts:
@@ -152,8 +153,15 @@ class RequestDrafts(Drafts):
         # By slot. The built-in drafters' requests are served together, with no Python for each.
         self._built_in: list[lookup.Request | None] = [None] * len(slots)
         self._others: dict[int, tuple[Request, Any]] = {}
+        self._unread: list[list[list[int]]] = []  # what each step emitted while those rested
+
+    def _catch_up(self) -> None:
+        for emitted in self._unread:
+            lookup.extend_all(self._built_in, emitted)
+        self._unread.clear()
 
     def add(self, own: slice, requests: list[Request], prefill: Prefill) -> None:
+        self._catch_up()
         for request in requests:
             try:
                 if request.finish_reason is None:
@@ -170,6 +178,7 @@ class RequestDrafts(Drafts):
         self._others.pop(slot, None)
 
     def propose(self, nodes: int, cost: float) -> Candidates:
+        self._catch_up()
         found = Candidates.roots(len(self.slots), width_for(nodes))
         lookup.propose_all(self._built_in, nodes, found.tokens, found.parents, found.logprobs)
         for at, (request, drafting) in self._others.items():
@@ -183,8 +192,11 @@ class RequestDrafts(Drafts):
         return found
 
     def learn(self, verified: Verified, emitted: list[list[int]]) -> None:
-        trees, accepted, counts, logits, starts, top, _ = verified
-        if self.reads_logits:
+        trees, accepted, counts, logits, starts, top = verified[:6]
+        if verified.is_resting:
+            self._unread.append(emitted)
+        elif self.reads_logits:
+            self._catch_up()
             shown: list[Any] = [*top] or [logits]
             lookup.update_all(self._built_in, trees, accepted, counts, starts, *shown)
         for at, (request, drafting) in self._others.items():

@@ -74,7 +74,11 @@ class Sampler:
 
     def penalised(self, logits: Tensor, slots: Tensor, paths: Tensor | None = None) -> Tensor:
         """`paths`, ``[rows, N]``, has the drafted tokens that lead to each row."""
-        scores, seen, penalty = logits.float(), self.seen[slots], self.penalty[slots, None]
+        scores, seen, penalty = (
+            logits.float(),
+            self.seen.index_select(0, slots),
+            self.penalty[slots, None],
+        )
         if paths is not None:
             seen.scatter_(1, paths.clamp(max=seen.shape[1] - 1), True)
         return torch.where(scores < 0, scores * penalty, scores / penalty).where(seen, scores)

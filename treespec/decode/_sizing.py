@@ -77,6 +77,7 @@ class Batching:
 class FixedSize:
     def __init__(self, nodes: int) -> None:
         self.nodes = nodes
+        self.resting = 0  # the steps still to take without drafts, since they have not paid
         self.drafting_cost = 0.0  # the tokens that a step's drafting time is worth, if timed
 
     def budget(self, requests: int = 1) -> int:
@@ -103,7 +104,7 @@ class AdaptiveSize(FixedSize):
         # The trees that win the choice tend to be the overrated ones, so their record counts too.
         self.expected = self.promised = self.gained = 0.0  # in tokens beyond a step's first
         self.credit = 1.0  # the plain steps that drafting has saved of late
-        self.resting, self.next_rest = 0, 2
+        self.next_rest = 2
 
     def budget(self, requests: int = 1) -> int:
         return (
@@ -135,7 +136,9 @@ class AdaptiveSize(FixedSize):
         if draft > 0.05 * self.plain_seconds > 0:
             self.credit = min(self.credit + gain - (verify + draft) / self.plain_seconds, 4)
             if self.credit < 0:
-                self.resting, self.credit = self.next_rest, 0
+                # It also rests for long enough that each such try loses at most a tenth.
+                self.resting = min(max(self.next_rest, int(-10 * self.credit)), LONGEST_REST)
+                self.credit = 0
                 self.next_rest = min(2 * self.next_rest, LONGEST_REST)
             elif self.credit > 2:
                 self.next_rest = 2

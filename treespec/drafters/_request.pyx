@@ -258,6 +258,16 @@ def update_all(
             request.learn(trees, paths, Step(at, counts[at], starts[at], &values, &tokens))
 
 
+def extend_all(list requests not None, list tokens not None):
+    """Adds each request's list of new tokens to its text, as to a prompt. That is several times
+    cheaper than learning from a step.
+    """
+    cdef Request request
+    for request, own in zip(requests, tokens, strict=True):
+        for token in () if request is None else own:
+            request.append(token, False)
+
+
 cdef int64_t width_for(nodes) except -1:
     return 1 + whole_number(nodes, "nodes", 0, TREESPEC_ROW_LIMIT - 1)
 

@@ -53,13 +53,21 @@ class Phase:
 
 
 class Call:
-    def __init__(self, steps: PlainSteps, max_length: int, options: Options) -> None:
+    def __init__(
+        self,
+        steps: PlainSteps,
+        max_length: int,
+        options: Options,
+        known: tuple[Method, CpuLayers] | None = None,
+    ) -> None:
+        """`known` is the `best` and `kernels` of an earlier call like it, on an unchanged model."""
         self.steps, self.max_length, self.options = steps, max_length, options
         self.model, self.prompts = steps.model, steps.text
         self.returns_cache = _transformers.is_callers(steps.cache) or (
             steps.config.return_dict_in_generate and not steps.uncached
         )
-        self.best, self.kernels = method_for_model(steps, options.row_hooks), CpuLayers(self.model)
+        known = known or (method_for_model(steps, options.row_hooks), CpuLayers(self.model))
+        self.best, self.kernels = known
         if self.best.name == "plain":  # A head would run the model's layers, and fire their hooks.
             self.options = options = replace(options, drafter=SuffixLookup())
         else:

@@ -28,6 +28,7 @@ from treespec.targets._row_inputs import read_row_inputs
 from treespec.targets._tree import TreeTarget
 from treespec.targets._wrappers import unwrapped
 from treespec.targets.exactness._method import reads_prompts_in_parts
+from treespec.targets.exactness._quantised import has_observers
 from treespec.targets.exactness._refusals import check_model
 
 CPU_CHUNK, ACCELERATOR_CHUNK = 128, 1024  # the prompt tokens that are read between two steps
@@ -70,6 +71,7 @@ class Engine:
         self._current: tuple[Job, Generator[None]] | None = None
         self._batch: Batch | None = None
         self._setup: tuple[Any, ...] = (None,)  # what the batch was made for
+        self._known: dict[Hashable, Any] = {}  # the last request's method, which is slow to find
         self._lease, self._lock, self._prefixes = ExitStack(), RLock(), Prefixes()
 
     def add(
@@ -148,12 +150,15 @@ class Engine:
 
     def _serve(self, job: Job) -> Generator[None]:
         """Reads the prompt, and then puts the request in a slot, or else decodes it on its own."""
-        call, drafter = Call(job.take_steps(), job.max_length, self._options), self._options.drafter
+        steps, drafter, model = job.take_steps(), self._options.drafter, fingerprint(self._model)
+        kind = model, steps.mask is None, has_observers(self._model)
+        call = Call(steps, job.max_length, self._options, self._known.get(kind))
+        self._known = {kind: (call.best, call.kernels)}
         can_share = not is_batch_drafter(drafter) or type(drafter) is HeadDrafter
         in_parts = can_share and reads_prompts_in_parts(call.steps, call.best, job.max_length)
         weights = checksum(self._model) if in_parts and job.cache_key is not None else None
         if in_parts:
-            yield from self._read_in_parts(job, call, weights)
+            yield from self._read_in_parts(job, call, weights if model == self._setup[0] else None)
         else:
             call.prefill()
             self._tokens_to_read = 0
@@ -162,7 +167,7 @@ class Engine:
             return
 
         inputs = read_row_inputs(call.steps).without_media()
-        setup = fingerprint(self._model), call.phase.method.attention, inputs.kind
+        setup = model, call.phase.method.attention, inputs.kind
         while self._batch is not None and setup != self._setup and self._batch.busy:
             yield  # Its rows could not share a pass with theirs.
         try:
@@ -186,7 +191,7 @@ class Engine:
     def _read_in_parts(self, job: Job, call: Call, weights: Hashable) -> Generator[None]:
         steps, start, memory = call.steps, 0, None
         outputs: list[Output] = []
-        if weights is not None and self._batch and fingerprint(self._model) == self._setup[0]:
+        if weights is not None and self._batch is not None:
             found = self._prefixes.longest(
                 job, weights, self._batch.committed, call.head is not None
             )

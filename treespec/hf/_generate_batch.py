@@ -42,6 +42,7 @@ def generate_batch(
     seeds = read_seeds(getattr(batching, "seed", None) if seed is None else seed, len(names))
     most = getattr(batching, "max_requests_per_batch", None) or MAX_BATCH
     engine = Engine(model, max_batch=max(1, min(most, len(names))), **options)
+    engine._chunk *= 8  # Nobody is streaming, so full slots matter more than short pauses.
     settings = {"generation_config": generation_config, "num_return_sequences": 1}
     if limit := max_new_tokens or config.max_new_tokens:
         settings["max_new_tokens"] = limit

@@ -1,5 +1,6 @@
 """Reading a prompt and `generate`'s keywords as a request for the engine."""
 
+import copy
 import hashlib
 import re
 from collections.abc import Hashable
@@ -119,6 +120,10 @@ def read_job(
         return input_ids
 
     keywords = settings | stop_string_criteria(model, settings) | FIXED
+    if (config := keywords.pop("generation_config", None)) is not None:
+        # transformers deprecates settings beside a config.
+        config = copy.deepcopy(config)
+        keywords = config.update(**keywords) | {"generation_config": config}
     wrapper.generate(input_ids=text, **keywords, custom_generate=Unswitched(read))
     ((steps, rules, prompts),) = found
     rules.max_length = min(rules.max_length, longest)

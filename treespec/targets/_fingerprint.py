@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.modules import module as torch_module
 
 from treespec.targets import _transformers
 from treespec.targets._models import device_of
@@ -19,6 +20,7 @@ def fingerprint(model: Any) -> Hashable:
     """
     kind = device_of(model).type if hasattr(model, "device") else "cpu"
     parts: list[Any] = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)]
+    parts += *torch_module._global_forward_pre_hooks, None, *torch_module._global_forward_hooks
     if hasattr(model, "config"):
         parts.append(repr(vars(model.config.get_text_config(decoder=True))))
     for module in model.modules():
@@ -26,19 +28,19 @@ def fingerprint(model: Any) -> Hashable:
         hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
         parts += type(module), id(own.get("forward"))
         parts += [id(each) for each in hooks if not _transformers.captures_outputs(each)]
-        parts += [repr(each) for each in own.values() if _is_setting(each)]
+        parts += [repr(each) for name, each in own.items() if _is_setting(name, each)]
         tensors = *module._parameters.values(), *module._buffers.values()
         parts += [(_address(t), t.dtype, t.shape) for t in tensors if t is not None]
     return tuple(parts)
 
 
-def _is_setting(value: Any) -> bool:
+def _is_setting(name: str, value: Any) -> bool:
     """Such as PEFT's lists of active and merged adapters, and their scales."""
     if type(value) in (list, dict) and value:
         return all(
             type(each) in SCALARS for each in (value.values() if type(value) is dict else value)
         )
-    return type(value) in SCALARS
+    return type(value) in SCALARS and name != _transformers.HOOKS_INSTALLED
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -12,6 +12,8 @@ from transformers.utils import output_capturing
 
 _OUTPUT_FIELDS = {each.name for each in fields(GenerateDecoderOnlyOutput)}
 CACHE = "cache" if "cache" in _OUTPUT_FIELDS else "past_key_values"  # renamed in 5.24
+# A model gets this attribute when it is first asked for hidden states.
+HOOKS_INSTALLED = "_output_capturing_hooks_installed"
 
 
 def cache_keyword(model: Any) -> str:

@@ -16,8 +16,7 @@ def quantised_layers(model: Any) -> dict[str, Any]:
 
 
 def _is_quantised(module: Any) -> bool:
-    sizes = vars(module).get("in_features"), vars(module).get("out_features")
-    if not all(type(each) is int for each in sizes):
+    if not type(vars(module).get("in_features")) is type(vars(module).get("out_features")) is int:
         return False
     if any(hasattr(child, "in_features") for child in module.children()):  # an adapter's wrapper
         return False
@@ -29,17 +28,15 @@ def _is_quantised(module: Any) -> bool:
 
 def has_observers(model: Any) -> bool:
     """torch's fake quantisation takes its scales from all that it has seen."""
-    return any(
-        hasattr(each, "calculate_qparams") and bool(getattr(each, "observer_enabled", True))
-        for name, each in model.named_modules()
-        # Inside a fake quantiser, the observer runs only if that is enabled.
+    observers = [each for each in model.modules() if hasattr(type(each), "calculate_qparams")]
+    # Inside a fake quantiser, the observer runs only if that is enabled.
+    inner = {
+        child
+        for each in observers
         if hasattr(each, "observer_enabled")
-        or not hasattr(_parent(model, name), "observer_enabled")
-    )
-
-
-def _parent(model: Any, name: str) -> Any:
-    return model.get_submodule(name.rpartition(".")[0])
+        for child in each.children()
+    }
+    return any(getattr(each, "observer_enabled", each not in inner) for each in observers)
 
 
 def mixes_rows(model: Any, layer: Any) -> bool:

@@ -18,6 +18,7 @@ from treespec.decode._request import Request, fail
 from treespec.drafters._drafters import Merged
 from treespec.drafters._protocol import Drafting
 from treespec.hf._call import Call
+from treespec.hf._generate import more_compilations
 from treespec.hf._heads import HeadDrafter
 from treespec.hf._jobs import Job, read_job
 from treespec.hf._options import check_names, read_options
@@ -101,7 +102,7 @@ class Engine:
     @torch.no_grad()
     def step(self) -> list[Request]:
         """Admits waiting requests and takes one step. Returns those that got tokens or ended."""
-        with self._lock:
+        with self._lock, more_compilations(self._model):
             self._take_aborts()
             self._admit()
             if self._batch is not None and self._batch.busy:

@@ -186,7 +186,7 @@ def tree_decoding(
             stats=stats,
             process_group=process_group,
         )
-        cleanup.enter_context(_more_compilations(model))
+        cleanup.enter_context(more_compilations(model))
         call = Call(steps, rules.max_length, options)
         call.prefill()
         prompts = prompts_of(steps, inputs_tensor)
@@ -224,7 +224,7 @@ def _drain(call: Call, requests: list[Request], rules: Rules, streamer: Any) -> 
                 streamed += 1
 
 
-def _more_compilations(model: Any) -> Any:
+def more_compilations(model: Any) -> Any:
     """A compiled `forward` meets more kinds of pass here than the 8 that torch allows.
 
     Those stay compiled and would use up the caller's 8, so for such a model the limit stays raised.

@@ -13,6 +13,7 @@ from tests.hf.comparing import BatchOracle
 from tests.hf.planting import plant
 from tests.hf.tiny import PROMPT, Recorder
 from tests.selection import long_but
+from tests.targets.test_switches import build as with_switch
 from treespec.drafters import Merged
 from treespec.heads._context import Context
 from treespec.heads._drafting import HeadDrafts
@@ -122,7 +123,8 @@ def come_and_go(name, seed, monkeypatch, count=10, **options):
             assert (request.tokens, request.finish_reason) == (alone.tokens, alone.finish_reason)
         if not settings.get("do_sample") and model.dtype == torch.float32:
             prompt = torch.tensor([ids])
-            assert model.generate(prompt, **settings)[0, len(ids) :].tolist() == alone.tokens
+            plain = model.generate(prompt, attention_mask=torch.ones_like(prompt), **settings)
+            assert plain[0, len(ids) :].tolist() == alone.tokens
     for first, *others in watcher.logits.values():
         for other in others:
             torch.testing.assert_close(other, first, atol=rounding, rtol=0)
@@ -138,8 +140,11 @@ def test_each_gets_the_logits_that_it_gets_alone(name, seed, monkeypatch):
     come_and_go(name, seed, monkeypatch)
 
 
-@pytest.mark.parametrize("name", long_but(MODELS, "windows"))
+@pytest.mark.parametrize(
+    "name", long_but([each for each in MODELS if each != "bfloat16"], "windows")
+)
 def test_the_same_in_graphs(name, monkeypatch):
+    """A graph records torch's arithmetic, whose rounding depends on the pass."""
     cuda = replay.install(monkeypatch)
     monkeypatch.setitem(MODELS, name, (*MODELS[name][:2], max(MODELS[name][2], 1e-4)))
     come_and_go(name, 1, monkeypatch, cuda_graph=True)
@@ -269,6 +274,9 @@ def test_after_a_failed_pass_the_waiting_requests_still_run(monkeypatch):
         ([1], {"do_sample": True, "temperature": -1.0}, ValueError, "temperature"),
         ([1], {"output_scores": True}, ValueError, "tokens alone"),
         ([1], {"nodes": 3}, TypeError, "give it to Engine"),
+        ([1], {"cache_key": torch.ones(2)}, TypeError, "cache_key"),
+        ([1], {"position_ids": [[2047]]}, ValueError, "room for an answer"),
+        ([1], {"attention_mask": [1, 1]}, ValueError, "each of 1 ids, got 2"),
         ([1], {"max_tokens": 3}, ValueError, "max_tokens"),
     ],
 )
@@ -343,6 +351,60 @@ def test_generate_batch_runs_on_the_engine():
     assert (outputs["req_1"].prompt_ids, stats.tokens) == ([4], 27)
     disable(model)
     assert "generate_batch" not in vars(model)
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"logits_processor": [lambda ids, scores: None]}, "error"),
+        ({"logits_processor": [lambda ids, scores: scores[0]]}, "error"),
+        ({"logits_processor": [lambda ids, scores: scores.repeat(1, 2)]}, "error"),
+        ({"logits_processor": [lambda ids, scores: scores.long()]}, "length"),
+        ({"do_sample": True, "top_p": 1e-50, "seed": 1}, "length"),
+        ({"position_ids": torch.arange(50, 59)[None]}, "length"),
+        ({"attention_mask": [1] * 9}, "length"),
+        ({"attention_mask": None}, "length"),
+    ],
+)
+def test_odd_settings_do_not_reach_the_other_requests(settings, reason):
+    model = tiny.model("gpt2")
+    engine = Engine(model)
+    good, odd = (engine.add(PROMPT, max_new_tokens=12, **each) for each in ({}, settings))
+    drain(engine)
+    assert good.tokens == model.generate(PROMPT, max_new_tokens=12)[0, 9:].tolist()
+    assert odd.finish_reason == reason
+
+
+def test_requests_on_two_sides_of_long_ropes_switch_share_no_pass():
+    model, prompts = with_switch("long"), [[3, 5, 7, 3, 5], [3, 5, 7, 3, 5] * 8]
+    engine = Engine(model)
+    requests = [engine.add(each, max_new_tokens=20) for each in prompts]
+    drain(engine)
+    for prompt, request in zip(prompts, requests, strict=True):
+        expected = model.generate(torch.tensor([prompt]), max_new_tokens=20)
+        assert request.tokens == expected[0, len(prompt) :].tolist()
+
+
+def test_only_some_steps_are_in_inference_mode(monkeypatch):
+    monkeypatch.setattr(_engine, "CPU_CHUNK", 4)
+    model = families.model("qwen3_5_text")
+    engine = Engine(model)
+    request = engine.add(PROMPT, max_new_tokens=5)
+    with torch.inference_mode():
+        engine.step()
+    drain(engine)
+    assert request.tokens == model.generate(PROMPT, max_new_tokens=5)[0, 9:].tolist()
+
+
+def test_generate_batch_reads_its_config_as_transformers_own_does():
+    model = tiny.build("llama", max_position_embeddings=40)
+    expected = model.generate(PROMPT, max_length=40)[0, 9:].tolist()
+    model.generation_config.update(do_sample=True, repetition_penalty=2.0, eos_token_id=expected[3])
+    prompts, config = [PROMPT[0].tolist(), [3] * 50], hf.GenerationConfig(do_sample=False)
+    with pytest.warns(RuntimeWarning, match="req_1 failed"):
+        good, long = enable(model).generate_batch(prompts, config).values()
+    assert (good.generated_tokens, "max_length" in long.error) == (expected, True)
+    assert model.generate_batch(prompts, max_new_tokens=0)["req_0"].generated_tokens == []
 
 
 @pytest.mark.gpu

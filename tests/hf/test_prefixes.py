@@ -9,6 +9,7 @@ from tests.hf import families, tiny
 from tests.hf.test_engine import answer, drain
 from tests.targets.test_inputs import IMAGE, with_images
 from treespec.hf import Engine
+from treespec.hf._jobs import PER_TOKEN, read_job
 from treespec.targets._transformers import CACHE
 
 FIRST = [3, 5, 7, 3, 5, 9, 11, 3, 5, 8, 2, 2, 6, 4]
@@ -88,7 +89,12 @@ def test_two_images_with_the_same_placeholders(kind):
     ids, engine = media.pop("input_ids")[0].tolist(), Engine(model)
     media["suppress_tokens"] = [IMAGE]
     assert cached(engine, model, ids, **media) == 0
-    assert cached(engine, model, [*ids, IMAGE - 1, 4], **media) == len(ids)
+    longer = {
+        name: torch.cat([each, each[:, -2:]], 1)
+        for name, each in media.items()
+        if name in PER_TOKEN
+    }
+    assert cached(engine, model, [*ids, IMAGE - 1, 4], **media | longer) == len(ids)
     assert cached(engine, model, ids, **media | {"pixel_values": -media["pixel_values"]}) == 0
     assert cached(engine, model, [*ids[:3], 4, *ids[4:]], **media) == 0
     assert cached(engine, model, FIRST) == 0
@@ -105,8 +111,12 @@ def fused_step(model):
         fused_step,
         lambda model: model.model.embed_tokens.weight.data[5, 3].add_(4),
         lambda model: setattr(model.model, "norm", type(model.model.norm)(32, eps=1.0)),
+        lambda model: model.model.embed_tokens.weight.data.copy_(
+            model.model.embed_tokens.weight.roll(1, 0)
+        ),
+        lambda model: model.model.rotary_emb.inv_freq.mul_(0.25),
     ],
-    ids=["an optimizer", "one number", "a module"],
+    ids=["an optimizer", "one number", "a module", "rows in another order", "a buffer"],
 )
 def test_weights_that_have_changed(change):
     model = tiny.build("llama")
@@ -126,3 +136,26 @@ def test_another_adapter():
     assert cached(engine, model, [*text, 4]) == 0
     with model.disable_adapter():
         assert cached(engine, model, [*text, 4]) == 0
+
+
+def test_editing_a_requests_tokens_changes_no_prefix():
+    model = tiny.model("llama")
+    engine = Engine(model)
+    request = answer(engine, FIRST, cache_key="a", max_new_tokens=10)
+    request.tokens[:] = [(each + 1) % 24 or 1 for each in request.tokens]
+    assert cached(engine, model, FIRST + request.tokens) == len(FIRST)
+
+
+def test_an_input_of_any_name_counts_as_media():
+    model = tiny.model("llama")
+    jobs = [
+        read_job(model, FIRST, "a", {"labels": torch.tensor([at]), "max_new_tokens": 2}, 99)
+        for at in (1, 2, 1)
+    ]
+    assert jobs[0].media == jobs[2].media != jobs[1].media
+    assert jobs[0].media_end == len(FIRST)
+
+
+def test_a_placeholder_beyond_the_embeddings_needs_its_media():
+    with pytest.raises(ValueError, match="got 500"):
+        Engine(families.build("llava", image_token_index=500)).add([3, 500, 4], max_new_tokens=2)

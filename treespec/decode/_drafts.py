@@ -209,7 +209,6 @@ class RequestDrafts(Drafts):
             try:  # It may keep the logits, which a replay would overwrite.
                 drafting.update(tree, path, own.clone() if self.slots.workspace.captured else own)
             except Exception as error:
-                request.finish_reason = None  # An error in its last step still counts.
                 request.end("error", error)
 
 

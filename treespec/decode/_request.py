@@ -75,10 +75,10 @@ class Request:
         return "length" if len(self.tokens) >= self.limit else None
 
     def end(self, reason: str, error: BaseException | None = None) -> None:
-        """Ends it early. No group goes on without one of its requests."""
+        """Ends it early, and its group with it. An error in its last step still counts."""
         if self.group is not None:
             self.group.is_done = True
-        if self.finish_reason is None:
+        if self.finish_reason is None or (error is not None and self.error is None):
             self.error = error  # first, as another thread may be watching the reason
             self.finish_reason = reason
 
@@ -111,6 +111,11 @@ class Group:
         logits = logits.to(dtype=torch.float32, device=self.input_ids.device)
         try:
             scores: Tensor = self.processors(self.input_ids, logits)
+            if not isinstance(scores, Tensor) or scores.shape != logits.shape:
+                raise TypeError(
+                    f"logits processors must return a tensor of shape {tuple(logits.shape)}, "
+                    f"got {getattr(scores, 'shape', scores)!r:.60} ({type(scores).__name__})"
+                )
         except Exception as error:
             fail(members, error)
             return None
@@ -118,7 +123,7 @@ class Group:
             self.scores += (self.warpers(self.input_ids, scores) if self.warpers else scores,)
         if self.logits is not None:
             self.logits += (logits,)
-        return scores
+        return scores if scores.is_floating_point() else scores.float()
 
     def append(self, members: list[Request], chosen: list[int]) -> list[int]:
         """Returns the tokens, with padding for requests that have ended, or [] after an error."""

@@ -54,6 +54,7 @@ class Sampler:
             (s.temperature, s.top_p, 1 - s.top_p if s.top_p < 1 else -1, s.min_p, s.penalty)
             for s in settings
         ]
+        self._floats[:2].clip(min=np.finfo(np.float32).tiny, out=self._floats[:2])  # never 0
         self._integers.T[places] = [(each.rule, each.top_k) for each in settings]
         floats = self.workspace.upload("sampling floats", self._floats)
         self.temperature, self.top_p, self.tail, self.min_p, self.penalty = floats

@@ -29,6 +29,7 @@ from treespec.targets._row_inputs import read_row_inputs
 from treespec.targets._tree import TreeTarget
 from treespec.targets._wrappers import unwrapped
 from treespec.targets.exactness._method import reads_prompts_in_parts
+from treespec.targets.exactness._obstacles import rope_switches
 from treespec.targets.exactness._quantised import has_observers
 from treespec.targets.exactness._refusals import check_model
 
@@ -99,6 +100,7 @@ class Engine:
         """Whether `step` has any request still to report."""
         return bool(self._jobs)
 
+    @torch.inference_mode(False)  # A cache made in that mode could not be written outside it.
     @torch.no_grad()
     def step(self) -> list[Request]:
         """Admits waiting requests and takes one step. Returns those that got tokens or ended."""
@@ -168,7 +170,10 @@ class Engine:
             return
 
         inputs = read_row_inputs(call.steps).without_media()
-        setup = model, call.phase.method.attention, inputs.kind
+        # Long RoPE takes its frequencies from the furthest position in a pass.
+        root = int(call.steps.last_positions()[0]) + 1
+        sides = [root >= switch for _, switch in rope_switches(self._model)]
+        setup = model, call.phase.method.attention, inputs.kind, sides
         while self._batch is not None and setup != self._setup and self._batch.busy:
             yield  # Its rows could not share a pass with theirs.
         try:

@@ -1,5 +1,6 @@
 """transformers' `generate_batch`, on the engine."""
 
+import warnings
 from time import perf_counter
 from typing import Any
 
@@ -8,8 +9,10 @@ from transformers.generation.continuous_batching.requests import GenerationOutpu
 
 from treespec.decode._request import Request
 from treespec.hf._engine import Engine
+from treespec.hf._jobs import settings_in
 from treespec.hf._options import read_seeds
-from treespec.targets.exactness._refusals import USE_GENERATE, refuse
+from treespec.targets._models import position_limit
+from treespec.targets.exactness._refusals import USE_GENERATE, Refusal, refuse
 
 MAX_BATCH = 32
 
@@ -43,21 +46,54 @@ def generate_batch(
     most = getattr(batching, "max_requests_per_batch", None) or MAX_BATCH
     engine = Engine(model, max_batch=max(1, min(most, len(names))), **options)
     engine._chunk *= 8  # Nobody is streaming, so full slots matter more than short pauses.
-    settings = {"generation_config": generation_config, "num_return_sequences": 1}
-    if limit := max_new_tokens or config.max_new_tokens:
-        settings["max_new_tokens"] = limit
-    outputs: dict[Request, GenerationOutput] = {}
-    for at, (name, prompt) in enumerate(names):
-        request = engine.add(prompt, seed=seeds and seeds[at] % 2**64, **settings)
-        times: Any = [] if record_timestamps else None
-        outputs[request] = GenerationOutput(name, list(prompt), request.tokens, timestamps=times)
-    with tqdm(total=len(outputs), disable=not progress_bar, unit="request") as progress:
+    settings = _settings(model, config, max_new_tokens)
+    outputs = {
+        name: GenerationOutput(name, list(prompt), timestamps=[] if record_timestamps else None)
+        for name, prompt in names
+    }
+    running: dict[Request, GenerationOutput] = {}
+    for at, output in enumerate(outputs.values()):
+        if settings["max_new_tokens"] == 0:
+            output.status = RequestStatus.FINISHED
+            continue
+        try:
+            request = engine.add(output.prompt_ids, seed=seeds and seeds[at] % 2**64, **settings)
+        except Refusal:
+            raise
+        except ValueError as error:  # The other prompts still get their answers.
+            _fail(output, error)
+        else:
+            running[request], output.generated_tokens = output, request.tokens
+    with tqdm(total=len(running), disable=not progress_bar, unit="request") as progress:
         while engine.busy:
             for request in engine.step():
-                _note(outputs[request], request)
+                _note(running[request], request)
                 progress.update(bool(request.finish_reason))
     engine._close()
-    return {each.request_id: each for each in outputs.values()}
+    return outputs
+
+
+def _settings(model: Any, config: Any, max_new_tokens: int | None) -> dict[str, Any]:
+    """Unlike `generate`, it takes nothing from the model's own `generation_config` if it is given
+    one, has no default top-k, and runs to an end token if it has no limit.
+    """
+    unset = (name for name in settings_in(model.generation_config) if not name.endswith("token_id"))
+    settings = dict.fromkeys([*unset, "top_k"]) | settings_in(config)
+    ends = config.eos_token_id
+    limit = config.max_new_tokens if max_new_tokens is None else max_new_tokens
+    return settings | {
+        "eos_token_id": getattr(model.config, "eos_token_id", None) if ends is None else ends,
+        "max_new_tokens": limit,
+        "max_length": position_limit(model) if limit is None else None,
+        "num_beams": 1,
+        "num_return_sequences": 1,
+        **dict.fromkeys(("return_dict_in_generate", "output_scores", "output_logits"), False),
+    }
+
+
+def _fail(output: GenerationOutput, error: BaseException) -> None:
+    output.status, output.error = RequestStatus.FAILED, repr(error)
+    warnings.warn(f"request {output.request_id} failed: {error}", RuntimeWarning, stacklevel=2)
 
 
 def _note(output: GenerationOutput, request: Request) -> None:
@@ -66,6 +102,6 @@ def _note(output: GenerationOutput, request: Request) -> None:
     if output.timestamps is not None:
         output.timestamps += [now] * (len(request.tokens) - len(output.timestamps))
     if request.error is not None:
-        output.status, output.error = RequestStatus.FAILED, repr(request.error)
+        _fail(output, request.error)
     elif request.finish_reason:
         output.status = RequestStatus.FINISHED

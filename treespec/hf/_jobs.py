@@ -1,23 +1,25 @@
 """Reading a prompt and `generate`'s keywords as a request for the engine."""
 
-import copy
 import hashlib
+import inspect
+import os
 import re
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_structure
+from transformers import GenerationConfig, GenerationMixin
 
 from treespec.decode._request import Request
 from treespec.hf._generate import Unswitched, stop_string_criteria
 from treespec.hf._options import OPTIONS, read_seeds
 from treespec.hf._rules import Rules, prompts_of
 from treespec.targets._hooks import activation_settings
-from treespec.targets._models import TOKEN_TYPES, device_of
+from treespec.targets._models import TOKEN_TYPES, device_of, position_limit
 from treespec.targets._plain import PlainSteps
 from treespec.targets._row_inputs import MEDIA
 from treespec.targets._wrappers import unwrapped
@@ -31,6 +33,9 @@ NOT_FOR_A_REQUEST = {
     "custom_generate": "the engine is the decoding loop",
 }
 FIXED = {"use_cache": True, "cache_implementation": "dynamic", "return_dict_in_generate": False}
+PER_TOKEN = "attention_mask", "position_ids", *TOKEN_TYPES
+# Any other keyword that is no setting goes to the model, and so may change a prompt's keys.
+NOT_MEDIA = {*PER_TOKEN, "tokenizer", *inspect.signature(GenerationMixin.generate).parameters}
 PLACEHOLDER = re.compile(f"({MEDIA.pattern}).*token_(id|index)$")
 
 
@@ -47,7 +52,7 @@ class Job:
     prompt: np.ndarray  # its tokens, with their types in the upper bits
     media: bytes  # a digest of its images and sounds
     media_end: int  # The prompt's first pass must reach this far, past their placeholders.
-    reported: int = 0
+    reported: list[int] = field(default_factory=list)  # a copy, as the caller may edit the tokens
 
     def take_steps(self) -> PlainSteps:
         """They hold the media, which are not kept beyond the prefill."""
@@ -57,50 +62,58 @@ class Job:
 
     def text(self) -> np.ndarray:
         """As `prompt`, with the new tokens. Those have the type of the last one before them."""
-        tokens = np.array(self.request.tokens, np.int64)
+        tokens = np.array(self.reported, np.int64)
         return np.concatenate([self.prompt, tokens + (self.prompt[-1] >> 32 << 32)])
 
     def report(self) -> bool:
         """Streams what is new. Returns whether there are new tokens, or it has ended."""
         request = self.request
-        new, self.reported = request.tokens[self.reported :], len(request.tokens)
+        new = request.tokens[len(self.reported) :]
+        self.reported += new
         if new and self.rules.is_late(torch.empty(1, 0, device="cpu")):
             request.end("length")
         if self.streamer is not None:
-            try:
-                try:
-                    for token in new:
-                        self.streamer.put(torch.tensor([token], device="cpu"))
-                except Exception as error:
-                    request.finish_reason = None  # An error at its last token still counts.
-                    request.end("error", error)
-                if request.finish_reason:
-                    self.streamer.end()
-            except Exception as error:
-                request.error, request.finish_reason = request.error or error, "error"
+            had_error = request.error
+            for token in new:
+                if request.error is had_error:
+                    self._stream("put", torch.tensor([token], device="cpu"))
+            if request.finish_reason:
+                self._stream("end")
         return bool(new or request.finish_reason)
+
+    def _stream(self, method: str, *values: Tensor) -> None:
+        try:
+            getattr(self.streamer, method)(*values)
+        except Exception as error:
+            self.request.end("error", error)
 
 
 def read_job(
     wrapper: Any, ids: Any, cache_key: Hashable, settings: dict[str, Any], longest: int
 ) -> Job:
     """transformers reads the keywords, so they mean what they mean to `generate`."""
-    model, settings = unwrapped(wrapper), dict(settings)
-    for name in settings.keys() & NOT_FOR_A_REQUEST.keys():
-        raise TypeError(f"a request takes no {name}: {NOT_FOR_A_REQUEST[name]}")
-    if (
-        settings.get("return_dict_in_generate")
-        or settings.get("output_scores")
-        or settings.get("output_logits")
-    ):
-        raise ValueError("a request gives tokens alone, so use generate for scores or logits")
-    if getattr(getattr(wrapper, "active_peft_config", None), "is_prompt_learning", False):
-        raise ValueError("PEFT's prompt learning acts only inside its own generate, so use that")
-    text = _read_ids(ids, model, longest).to(device_of(model))
+    model = unwrapped(wrapper)
+    settings = _checked(wrapper, cache_key, settings)
     seeds, streamer = read_seeds(settings.pop("seed", None), 1), settings.pop("streamer", None)
-    mask = settings.setdefault("attention_mask", torch.ones_like(text))
-    if not mask.all() or "position_ids" in settings:  # Its tokens alone do not tell its keys.
-        cache_key = None
+    media = {
+        name: value
+        for name, value in settings.items()
+        if value is not None
+        and name not in NOT_MEDIA
+        and not hasattr(model.generation_config, name)
+    }
+    text = _read_ids(ids, model, longest, bool(media)).to(device_of(model))
+    for name in PER_TOKEN:
+        if settings.get(name) is not None:
+            settings[name] = torch.atleast_2d(torch.as_tensor(settings[name], device=text.device))
+            if (given := settings[name].shape[-1]) != text.shape[1]:
+                raise ValueError(
+                    f"{name} must have a value for each of {text.shape[1]} ids, got {given}"
+                )
+    if settings.get("attention_mask") is None:  # transformers would guess one from the pad token.
+        settings["attention_mask"] = torch.ones_like(text)
+    if not settings["attention_mask"].all() or settings.get("position_ids") is not None:
+        cache_key = None  # Its tokens alone do not tell its keys.
     found: list[tuple[PlainSteps, Rules, list[list[int]]]] = []
 
     def read(
@@ -120,13 +133,15 @@ def read_job(
         return input_ids
 
     keywords = settings | stop_string_criteria(model, settings) | FIXED
-    if (config := keywords.pop("generation_config", None)) is not None:
-        # transformers deprecates settings beside a config.
-        config = copy.deepcopy(config)
-        keywords = config.update(**keywords) | {"generation_config": config}
     wrapper.generate(input_ids=text, **keywords, custom_generate=Unswitched(read))
     ((steps, rules, prompts),) = found
-    rules.max_length = min(rules.max_length, longest)
+    # With positions of its own, it may reach the model's last one sooner.
+    ahead = max(0, int(steps.last_positions().max()) + 1 - steps.text.shape[1])
+    if ahead + steps.text.shape[1] >= position_limit(model):
+        raise ValueError(
+            f"position_ids must leave room for an answer below {position_limit(model)}"
+        )
+    rules.max_length = min(rules.max_length, longest, position_limit(model) - ahead)
     check_call(steps, rules.max_length)
     if len(steps.text) > 1:
         raise ValueError("a request is one text, so add one for each of num_return_sequences")
@@ -135,16 +150,48 @@ def read_job(
         streamer.put(steps.text.cpu())
 
     prompt = text[0].cpu().numpy().copy()
-    media = _digest({k: v for k, v in settings.items() if MEDIA.search(k) and v is not None})
     media_end = _end_of_placeholders(model, prompt) if media else 0
-    for name in settings.keys() & TOKEN_TYPES:
-        prompt += settings[name][0].cpu().numpy().astype(np.int64) << 32
+    for types in map(settings.get, TOKEN_TYPES):
+        prompt += 0 if types is None else types[0].cpu().numpy().astype(np.int64) << 32
     return Job(
-        request, steps, rules.max_length, rules, streamer, cache_key, prompt, media, media_end
+        request,
+        steps,
+        rules.max_length,
+        rules,
+        streamer,
+        cache_key,
+        prompt,
+        _digest(media),
+        media_end,
     )
 
 
-def _read_ids(ids: Any, model: Any, longest: int) -> Tensor:
+def settings_in(config: Any) -> dict[str, Any]:
+    """Those that a `GenerationConfig` sets, as keywords."""
+    names = (
+        name for name in vars(GenerationConfig()) if not name.startswith(("_", "transformers"))
+    )
+    return {name: value for name in names if (value := getattr(config, name, None)) is not None}
+
+
+def _checked(wrapper: Any, cache_key: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """The settings as keywords alone, since transformers deprecates any beside a config."""
+    for name in given.keys() & NOT_FOR_A_REQUEST.keys():
+        raise TypeError(f"a request takes no {name}: {NOT_FOR_A_REQUEST[name]}")
+    if any(map(given.get, ("return_dict_in_generate", "output_scores", "output_logits"))):
+        raise ValueError("a request gives tokens alone, so use generate for scores or logits")
+    if getattr(getattr(wrapper, "active_peft_config", None), "is_prompt_learning", False):
+        raise ValueError("PEFT's prompt learning acts only inside its own generate, so use that")
+    if not isinstance(cache_key, Hashable) or isinstance(cache_key, Tensor):
+        raise TypeError(
+            f"cache_key must be a value such as a string, got {type(cache_key).__name__}"
+        )
+    settings = settings_in(given.get("generation_config")) | given
+    settings.pop("generation_config", None)
+    return settings
+
+
+def _read_ids(ids: Any, model: Any, longest: int, has_media: bool) -> Tensor:
     """As ``[1, T]``. A token that the model lacks would fail the passes of all requests."""
     tokens = np.asarray(ids.cpu() if isinstance(ids, Tensor) else ids)
     tokens = tokens[0] if tokens.ndim == 2 and len(tokens) == 1 else tokens
@@ -156,7 +203,10 @@ def _read_ids(ids: Any, model: Any, longest: int) -> Tensor:
             f"max_length, got shape {tokens.shape}"
         )
     # A placeholder for media may lie beyond the embeddings.
-    vocabulary, known = model.get_input_embeddings().weight.shape[0], _placeholders(model)
+    vocabulary, known = (
+        model.get_input_embeddings().weight.shape[0],
+        _placeholders(model) * has_media,
+    )
     unknown = tokens[((tokens < 0) | (tokens >= vocabulary)) & ~np.isin(tokens, known)]
     if unknown.size:
         raise ValueError(f"ids must be in 0..{vocabulary - 1}, got {unknown[0]}")
@@ -181,5 +231,7 @@ def _digest(media: dict[str, Any]) -> bytes:
             value = torch.as_tensor(value).detach().cpu().contiguous()
             digest.update(value.reshape(-1).view(torch.uint8).numpy().data)
             value = value.shape, value.dtype
+        elif not isinstance(value, int | float | str | None):  # Its contents cannot be compared.
+            value = os.urandom(16)
         digest.update(repr(value).encode())
     return digest.digest() if media else b""

@@ -63,6 +63,6 @@ def _shared(earlier: Job, job: Job) -> int:
         return 0
     text, length = (
         earlier.text(),
-        min(len(job.prompt), len(earlier.prompt) + len(earlier.request.tokens)),
+        min(len(job.prompt), len(earlier.prompt) + len(earlier.reported)),
     )
     return int(np.cumprod(text[:length] == job.prompt[:length]).sum())

@@ -56,11 +56,21 @@ def checksum(model: Any) -> tuple[int, ...]:
     optimizers and edits through `.data`.
     """
     sums, device = [], device_of(model)
-    for weight in model.parameters():
-        if _is_plain(weight):
-            data = weight.detach().as_subclass(Tensor).reshape(-1).view(torch.uint8)
-            is_aligned = not (len(data) % 8 or data.storage_offset() % 8)
-            sums.append((data.view(torch.int64) if is_aligned else data).sum().to(device))
+    for weight in (*model.parameters(), *model.buffers()):
+        if _is_plain(weight) and weight.numel():
+            rows = (
+                weight.detach()
+                .as_subclass(Tensor)
+                .reshape(len(weight) if weight.ndim > 1 else 1, -1)
+            )
+            data = rows.contiguous().view(torch.uint8)
+            is_aligned = not (data.shape[1] % 8 or data.storage_offset() % 8)
+            by_row = (data.view(torch.int64) if is_aligned else data).sum(1)
+            # Each row has its own odd factor, so that their order counts too.
+            factors = torch.arange(1, 2 * len(by_row), 2, device=by_row.device)
+            sums.append((by_row * factors).sum().to(device))
         else:
-            sums.append(torch.full((), weight._version, device=device))
+            sums.append(
+                torch.full((), 0 if weight.is_inference() else weight._version, device=device)
+            )
     return tuple(torch.stack(sums).tolist())

@@ -72,7 +72,7 @@ def through_slots(model, tokenizer):
         answers[switch] = [each.generated_tokens for each in outputs]
 
     switches = treespec.hf.enable, treespec.hf.disable
-    ours, theirs = alternate([lambda each=each: side(each) for each in switches], rounds=1)
+    ours, theirs = alternate([lambda each=each: side(each) for each in switches], rounds=3)
     equal = sum(a == b for a, b in zip(*answers.values(), strict=True))
     print(f"32 mixed requests, 8 slots: {theirs / ours:.2f}x generate_batch; {equal} texts equal")
 

@@ -71,7 +71,8 @@ def test_a_recurrent_state_goes_back_only_to_the_prompts_end(kind):
     engine, text = first_turn(model)
     found.append(cached(engine, model, [*text[:18], 95]))
     # The oldest transformers cannot be trusted to read several tokens after a state.
-    assert found == ([0, len(text) - 1, len(FIRST)] if CACHE == "cache" else [0, 0, 0])
+    is_trusted = CACHE == "cache" or kind == "lfm2"
+    assert found == ([0, len(text) - 1, len(FIRST)] if is_trusted else [0, 0, 0])
 
 
 @pytest.mark.parametrize("head", ["eagle3", "dflash"])

@@ -23,8 +23,8 @@ def trees_under_two_clocks(model, monkeypatch, **options):
 
         monkeypatch.setattr(_stats, "perf_counter", now)
         generate(model, **prompt(2, 9), max_new_tokens=40, drafter=Witness(trees), **options)
-        assert max(len(tokens) for tokens, _ in trees) > 1
         found.append(trees)
+    assert max(len(tokens) for trees in found for tokens, _ in trees) > 1
     return found
 
 

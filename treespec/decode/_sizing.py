@@ -136,9 +136,11 @@ class AdaptiveSize(FixedSize):
         if draft > 0.05 * self.plain_seconds > 0:
             self.credit = min(self.credit + gain - (verify + draft) / self.plain_seconds, 4)
             if self.credit < 0:
-                # It also rests for long enough that each such try loses at most a tenth.
-                self.resting = min(max(self.next_rest, int(-10 * self.credit)), LONGEST_REST)
-                self.credit = 0
+                # If no draft was even verified, rest until the try has cost about a tenth. One
+                # slow moment of a busy machine must not stop the drafts for long.
+                waste = 0 if size.budget.any() else int(10 * draft / self.plain_seconds)
+                rest = max(self.next_rest, min(waste, 8 * self.next_rest))
+                self.resting, self.credit = min(rest, LONGEST_REST), 0
                 self.next_rest = min(2 * self.next_rest, LONGEST_REST)
             elif self.credit > 2:
                 self.next_rest = 2

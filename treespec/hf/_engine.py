@@ -1,8 +1,8 @@
 """An engine that outlives a call: requests wait, are read in chunks, and share the steps."""
 
 from collections import deque
-from collections.abc import Generator, Hashable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from threading import RLock
 from typing import Any
@@ -65,6 +65,7 @@ class Engine:
             self._max_length = checked_integer(max_length, "max_length", 2, self._max_length)
         self._options = read_options(self._model, new_lookup=_PrivateLookup, **options)
         self._chunk = CPU_CHUNK if device_of(self._model).type == "cpu" else ACCELERATOR_CHUNK
+        self._checksum: Callable[[Any], Hashable] = checksum
         self._jobs: dict[Request, Job] = {}  # all whose end has not been reported
         self._waiting: deque[Job] = deque()
         self._aborted: deque[Request] = deque()
@@ -114,6 +115,16 @@ class Engine:
                     self._give_up(error)
             return self._report()
 
+    @contextmanager
+    def _for_one_call(self) -> Iterator[None]:
+        """For a caller that adds all its requests and drains them.
+
+        Nobody streams, so full slots matter more than short pauses, and no weight can change.
+        """
+        self._chunk, self._checksum = 8 * self._chunk, id
+        yield
+        self._close()
+
     def _take_aborts(self) -> None:
         while self._aborted:
             if (job := self._jobs.get(self._aborted.popleft())) is not None:
@@ -159,7 +170,7 @@ class Engine:
         self._known = {kind: (call.best, call.kernels)}
         can_share = not is_batch_drafter(drafter) or type(drafter) is HeadDrafter
         in_parts = can_share and reads_prompts_in_parts(call.steps, call.best, job.max_length)
-        weights = checksum(self._model) if in_parts and job.cache_key is not None else None
+        weights = self._checksum(self._model) if in_parts and job.cache_key is not None else None
         if in_parts:
             yield from self._read_in_parts(job, call, weights if model == self._setup[0] else None)
         else:

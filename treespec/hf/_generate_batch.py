@@ -45,8 +45,8 @@ def generate_batch(
     seeds = read_seeds(getattr(batching, "seed", None) if seed is None else seed, len(names))
     most = getattr(batching, "max_requests_per_batch", None) or MAX_BATCH
     engine = Engine(model, max_batch=max(1, min(most, len(names))), **options)
-    engine._chunk *= 8  # Nobody is streaming, so full slots matter more than short pauses.
     settings = _settings(model, config, max_new_tokens)
+    settings["cache_key"] = getattr(batching, "allow_block_sharing", True) or None
     outputs = {
         name: GenerationOutput(name, list(prompt), timestamps=[] if record_timestamps else None)
         for name, prompt in names
@@ -64,12 +64,12 @@ def generate_batch(
             _fail(output, error)
         else:
             running[request], output.generated_tokens = output, request.tokens
-    with tqdm(total=len(running), disable=not progress_bar, unit="request") as progress:
+    progress = tqdm(total=len(running), disable=not progress_bar, unit="request")
+    with progress, engine._for_one_call():
         while engine.busy:
             for request in engine.step():
                 _note(running[request], request)
                 progress.update(bool(request.finish_reason))
-    engine._close()
     return outputs
 
 

@@ -1,4 +1,4 @@
-"""The door for arrays: whatever a caller passes becomes a pointer, a shape and strides.
+"""Argument conversion: whatever a caller passes becomes a pointer, a shape and strides.
 
 Acquiring a typed memoryview costs more than a step's work, so per-step arguments come through
 here: NumPy by its C API, torch through `_tensors`, and the rest by slower protocols.

@@ -137,7 +137,9 @@ class DFlash(Trained):
             return super().propose(last, state, context, plan, out)
         logits = self.unembed(self.block(last, state, context)[:, : plan.depth])
         logprobs, tokens = top(logits.float().log_softmax(-1), RANKS, state.root.device)
-        tokens = tokens if self.names is None else self.names.to(tokens.device)[tokens]
+        tokens = (
+            tokens if self.target_tokens is None else self.target_tokens.to(tokens.device)[tokens]
+        )
         best_first(tokens, logprobs, state.root, nodes=out.width - 1, out=out)
         lines = (out.depths - 1).clamp_(min=0)[..., None]
         is_own = tokens.take_along_dim(lines, 1) == out.tokens[..., None]

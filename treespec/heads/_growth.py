@@ -110,11 +110,16 @@ def top(values: Tensor, count: int, device: torch.device) -> tuple[Tensor, Tenso
 
 
 def grow(
-    root: Tensor, expand: Expand, plan: Plan, depth: int, out: Tree, names: Tensor | None = None
+    root: Tensor,
+    expand: Expand,
+    plan: Plan,
+    depth: int,
+    out: Tree,
+    target_tokens: Tensor | None = None,
 ) -> Tensor:
     """Fills `out` with the likeliest rows down to `depth`, and returns their log-probabilities.
 
-    `names` has the target's token for each of the drafter's, where their vocabularies differ.
+    `target_tokens` has the target's token for each of the drafter's, if their vocabularies differ.
     """
     zero = torch.zeros_like(root)[:, None]
     tokens, parents, logprobs = [root[:, None]], [zero], [zero.float()]
@@ -122,7 +127,7 @@ def grow(
     for level in range(depth := min(depth, plan.depth)):
         first = sum(each.shape[1] for each in tokens)
         sources, indices, own = plan.children(level, expand(frontier).float().log_softmax(-1))
-        tokens.append(indices if names is None else names[indices])
+        tokens.append(indices if target_tokens is None else target_tokens[indices])
         parents.append(rows.gather(1, sources))
         logprobs.append(own)
         scores.append(above.gather(1, sources) + own)

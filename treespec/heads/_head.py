@@ -37,7 +37,7 @@ class Head(torch.nn.Module):
     attention: MakeAttention = TreeAttention
     windows: list[int | None]  # for each layer with a cache
     cached: list[tuple[Tensor, Tensor]]  # a row of keys and values for each, [1, KV, 1, D]
-    names: Tensor | None = None  # the target's token for each of its own, if they differ
+    target_tokens: Tensor | None = None  # the target's token for each of its own, if they differ
 
     def read(self, text: Text, context: Context) -> Tensor:
         """Caches the text. Returns, for each of its rows, what a draft after it starts from."""
@@ -50,9 +50,11 @@ class Head(torch.nn.Module):
     def propose(
         self, last: Tensor, state: State, context: Context, plan: Plan, out: Tree
     ) -> Tensor:
-        names = None if self.names is None else self.names.to(state.root.device)
+        target_tokens = (
+            None if self.target_tokens is None else self.target_tokens.to(state.root.device)
+        )
         expand = self.expander(last, state, context)
-        return grow(state.root, expand, plan, self.depth or plan.depth, out, names)
+        return grow(state.root, expand, plan, self.depth or plan.depth, out, target_tokens)
 
 
 class Autoregressive(Head):

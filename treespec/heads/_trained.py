@@ -90,7 +90,9 @@ class Trained(Head):
             self.lm_head = nn.Linear(width, self.draft_vocabulary, bias=False, device="meta")
         _check_tensors(given, self.state_dict())
         if self.draft_vocabulary != vocabulary:
-            self.names = _target_tokens(offsets, self.draft_vocabulary, vocabulary).to(like.device)
+            self.target_tokens = _target_tokens(offsets, self.draft_vocabulary, vocabulary).to(
+                like.device
+            )
         self.load_state_dict({name: each.to(like) for name, each in given.items()}, assign=True)
         self.requires_grad_(False).eval()
         row = like.new_zeros(1, self.config.num_key_value_heads, 1, self.config.head_dim)
@@ -156,7 +158,7 @@ def _check_tensors(given: dict[str, Tensor], wanted: dict[str, Tensor]) -> None:
 def _target_tokens(offsets: Tensor | None, size: int, vocabulary: int) -> Tensor:
     if offsets is None or offsets.shape != (size,) or offsets.is_floating_point():
         raise ValueError(f"its vocabulary of {size} needs an integer tensor d2t of that length")
-    names = torch.arange(size, device=offsets.device) + offsets
-    if names.min() < 0 or names.max() >= vocabulary:
+    tokens = torch.arange(size, device=offsets.device) + offsets
+    if tokens.min() < 0 or tokens.max() >= vocabulary:
         raise ValueError(f"its d2t names tokens outside the target's {vocabulary}")
-    return names
+    return tokens

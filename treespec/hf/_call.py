@@ -156,7 +156,7 @@ class Call:
     def _decode_phase(
         self, batch: Batch, requests: list[Request], inputs: RowInputs | None, pad: int | None
     ) -> Iterator[None]:
-        target, past, is_level = batch.target, batch.slots.past, False
+        target, past, is_caught_up = batch.target, batch.slots.past, False
         length = self.length if self._prefill else int(past[0])
         goes_back = self.returns_cache or not self.phase.is_all_trees
         loan: Any = target
@@ -178,12 +178,12 @@ class Call:
                 batch.release()  # The caller may have ended some.
             if self.returns_cache or batch.busy:
                 self._catch_up(batch, loan, padded(requests, pad))
-                is_level = True
+                is_caught_up = True
             if goes_back:
-                loan.give_back(int(past.min()), is_level=is_level)
+                loan.give_back(int(past.min()), is_caught_up=is_caught_up)
         except BaseException:  # Not `finally`, since Ctrl-C may come while it is given back.
             if goes_back:
-                loan.give_back(int(past.min()), is_level=is_level)
+                loan.give_back(int(past.min()), is_caught_up=is_caught_up)
             raise
 
     def _catch_up(self, batch: Batch, loan: Loan | ChainTarget, texts: list[list[int]]) -> None:
@@ -202,7 +202,7 @@ class Call:
             )
             places = zip(texts, (slots.past - self.length).tolist(), counts.tolist(), strict=True)
             feed_chains(target, slots, [text[at : at + count] for text, at, count in places])
-        slots.position[:] = positions  # Only a batch in lockstep goes on, and it was level before.
+        slots.position[:] = positions  # Only a batch in lockstep goes on, and none was behind.
         self.watch.lap("verify")
 
     def _row_inputs(self) -> RowInputs | None:

@@ -127,12 +127,12 @@ class Loan:
             self.recurrent[key][self.own][ahead] = state[ahead].float()
         return np.where(committed != wanted, self.length, wanted)
 
-    def give_back(self, length: int, *, is_level: bool) -> None:
+    def give_back(self, length: int, *, is_caught_up: bool) -> None:
         """Leaves in the source the first `length` tokens, which every slot must have.
 
-        Unless all are level at that length, a cache with recurrent states goes back as it came.
+        Unless all are caught up to just that length, recurrent states go back to the prompt's end.
         """
-        if is_level:
+        if is_caught_up:
             self._give_back_states(length)
         elif self.recurrent:
             length = self.length
@@ -170,7 +170,7 @@ class Loan:
         """A new cache with those first tokens. Use it at once, as its keys are the slot's own."""
         other = copy.copy(self)
         other.source = copy.deepcopy(self.source)
-        other.give_back(length, is_level=length != self.length)
+        other.give_back(length, is_caught_up=length != self.length)
         return other.source
 
 

@@ -51,9 +51,9 @@ class ChainTarget:
         for layer in self.layers:
             _transformers.record_past(layer, LONGEST_RECURRENT)
 
-    def give_back(self, length: int, *, is_level: bool) -> None:
+    def give_back(self, length: int, *, is_caught_up: bool) -> None:
         """After a failure, rejected rows or half a pass may be in the cache."""
-        if self._before is not None and not is_level:
+        if self._before is not None and not is_caught_up:
             self._before.restore()
         for layer in self.layers:
             if hasattr(layer, "record_past"):

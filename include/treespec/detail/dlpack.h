@@ -1,4 +1,4 @@
-/* The parts of the DLPack 1.x binary interface that the array door reads. */
+/* The parts of the DLPack 1.x binary interface that argument conversion reads. */
 #ifndef TREESPEC_DLPACK_H
 #define TREESPEC_DLPACK_H
 

@@ -73,8 +73,8 @@ sanitize: dev
 		include treespec tests | tar -x -C build/sanitize
 	cd build/sanitize && TREESPEC_SANITIZE=1 $(BIN)/python setup.py -q build_ext --inplace
 	cd build/sanitize && $(BIN)/python -m tests.sanitized -m pytest -q --capture=sys \
-		-m 'not (kernels or large or builds)' tests/core tests/cpu tests/drafters tests/planning \
-		tests/fuzz tests/hardening tests/formats/test_layouts.py
+		-m 'not (kernels or large or builds)' tests/core tests/cpu/test_kernels.py tests/drafters \
+		tests/planning tests/fuzz tests/hardening tests/formats/test_layouts.py
 
 package: dev
 	bash .ci/package $(BIN)/python

@@ -9,7 +9,8 @@ from tests.hf import families, tiny
 from tests.hf.test_engine import answer, drain
 from tests.targets.test_inputs import IMAGE, with_images
 from treespec.hf import Engine
-from treespec.hf._jobs import PER_TOKEN, read_job
+from treespec.hf._jobs import read_job
+from treespec.targets._models import PER_TOKEN
 from treespec.targets._transformers import CACHE
 
 FIRST = [3, 5, 7, 3, 5, 9, 11, 3, 5, 8, 2, 2, 6, 4]

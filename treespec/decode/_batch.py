@@ -65,8 +65,8 @@ class Batch:
         self.release()
         self.runner.regroup()
 
-    def step(self) -> list[Request]:
-        """Verifies a tree for each request. Returns those that got tokens or ended."""
+    def step(self) -> None:
+        """Verifies a tree for each request, and gives it the tokens that were accepted."""
         self.watch.restart()
         requests = [each for each in self.slots.running() if each.finish_reason is None]
         lengths = [len(each.tokens) for each in requests]
@@ -81,7 +81,6 @@ class Batch:
         self._advance(verified)
         self._learn(plan, verified, emitted)
         self.release()
-        return [each for each in requests if emitted[each.slot] or each.finish_reason]
 
     def release(self) -> None:
         """Frees the slots of the requests that have ended."""

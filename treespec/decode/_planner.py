@@ -30,7 +30,7 @@ class Planner:
 
     def plan(self, candidates: Candidates | None, room: int) -> Plan:
         slots, group = self.slots, self.slots.running()[0].group
-        in_lockstep = group is not None and len(group.input_ids) > 1
+        in_lockstep = group is not None and group.in_lockstep
         batching = Batching(
             self.target.packs, in_lockstep, slots.workspace.graphs.enabled, self.closed
         )

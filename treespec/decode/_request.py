@@ -101,10 +101,14 @@ class Group:
     _reasons: dict[int, str] = field(default_factory=dict)  # by member that has stopped
 
     @property
+    def in_lockstep(self) -> bool:
+        return len(self.input_ids) > 1
+
+    @property
     def needs_each_token(self) -> bool:
         """Whether the host must see a token before the next one can be chosen."""
         keeps = self.scores is not None or self.logits is not None
-        return bool(self.processors) or keeps or len(self.input_ids) > 1
+        return bool(self.processors) or keeps or self.in_lockstep
 
     def process(self, members: list[Request], logits: Tensor) -> Tensor | None:
         """`logits` is a copy, ``[members, V]``. Returns the scores, or None after an error."""

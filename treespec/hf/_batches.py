@@ -45,7 +45,7 @@ def workspace_for(model: Any, options: Options, setup: Hashable) -> Iterator[Wor
         yield eager
         return
     with leased_workspace(model, eager.device, (setup, _drafter_setup(options))) as workspace:
-        if setup is None or (is_batch_drafter(drafter) and type(drafter) is not HeadDrafter):
+        if setup is None or options.has_users_batch_drafter:
             workspace.budget = 0  # Its graphs hold tensors that belong to this call.
         yield workspace
     if workspace.graphs.failure is MissingKernelError and not record.lacks_triton:

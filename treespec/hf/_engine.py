@@ -12,14 +12,12 @@ from torch import Tensor
 
 from treespec.core._checks import checked_integer
 from treespec.decode._batch import Batch
-from treespec.decode._drafts import is_batch_drafter
 from treespec.decode._protocols import Output
 from treespec.decode._request import Request, fail
 from treespec.drafters._drafters import Merged
 from treespec.drafters._protocol import Drafting
 from treespec.hf._call import Call
 from treespec.hf._generate import more_compilations
-from treespec.hf._heads import HeadDrafter
 from treespec.hf._jobs import Job, read_job
 from treespec.hf._options import check_names, read_options
 from treespec.hf._prefixes import Prefixes
@@ -164,12 +162,12 @@ class Engine:
 
     def _serve(self, job: Job) -> Generator[None]:
         """Reads the prompt, and then puts the request in a slot, or else decodes it on its own."""
-        steps, drafter, model = job.take_steps(), self._options.drafter, fingerprint(self._model)
+        steps, model = job.take_steps(), fingerprint(self._model)
         kind = model, steps.mask is None, has_observers(self._model)
-        call = Call(steps, job.max_length, self._options, self._known.get(kind))
+        call = Call(steps, job.rules.max_length, self._options, self._known.get(kind))
         self._known = {kind: (call.best, call.kernels)}
-        can_share = not is_batch_drafter(drafter) or type(drafter) is HeadDrafter
-        in_parts = can_share and reads_prompts_in_parts(call.steps, call.best, job.max_length)
+        can_share = not self._options.has_users_batch_drafter
+        in_parts = can_share and reads_prompts_in_parts(call.steps, call.best, job.rules.max_length)
         weights = self._checksum(self._model) if in_parts and job.cache_key is not None else None
         if in_parts:
             yield from self._read_in_parts(job, call, weights if model == self._setup[0] else None)

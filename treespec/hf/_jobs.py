@@ -19,7 +19,7 @@ from treespec.hf._generate import Unswitched, stop_string_criteria
 from treespec.hf._options import OPTIONS, read_seeds
 from treespec.hf._rules import Rules, prompts_of
 from treespec.targets._hooks import activation_settings
-from treespec.targets._models import TOKEN_TYPES, device_of, position_limit
+from treespec.targets._models import PER_TOKEN, TOKEN_TYPES, device_of, position_limit
 from treespec.targets._plain import PlainSteps
 from treespec.targets._row_inputs import MEDIA
 from treespec.targets._wrappers import unwrapped
@@ -33,7 +33,6 @@ NOT_FOR_A_REQUEST = {
     "custom_generate": "the engine is the decoding loop",
 }
 FIXED = {"use_cache": True, "cache_implementation": "dynamic", "return_dict_in_generate": False}
-PER_TOKEN = "attention_mask", "position_ids", *TOKEN_TYPES
 # Any other keyword that is no setting goes to the model, and so may change a prompt's keys.
 NOT_MEDIA = {*PER_TOKEN, "tokenizer", *inspect.signature(GenerationMixin.generate).parameters}
 PLACEHOLDER = re.compile(f"({MEDIA.pattern}).*token_(id|index)$")
@@ -45,7 +44,6 @@ class Job:
 
     request: Request
     steps: PlainSteps | None
-    max_length: int  # with the prompt
     rules: Rules
     streamer: Any
     cache_key: Hashable
@@ -156,7 +154,6 @@ def read_job(
     return Job(
         request,
         steps,
-        rules.max_length,
         rules,
         streamer,
         cache_key,

@@ -43,6 +43,11 @@ class Options:
     stats: Stats
     ranks: Ranks
 
+    @property
+    def has_users_batch_drafter(self) -> bool:
+        """Its tensors belong to one call, so it can share neither slots nor graphs with another."""
+        return is_batch_drafter(self.drafter) and type(self.drafter) is not HeadDrafter
+
 
 def check_names(taker: str, options: dict[str, Any], left_out: str = "") -> None:
     known = [name for name in OPTIONS if name != left_out]

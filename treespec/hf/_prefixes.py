@@ -61,8 +61,6 @@ def _shared(earlier: Job, job: Job) -> int:
     """The tokens at the start of the job's prompt that the earlier text has too."""
     if earlier.cache_key != job.cache_key or earlier.media != job.media:
         return 0
-    text, length = (
-        earlier.text(),
-        min(len(job.prompt), len(earlier.prompt) + len(earlier.reported)),
-    )
+    text = earlier.text()
+    length = min(len(job.prompt), len(text))
     return int(np.cumprod(text[:length] == job.prompt[:length]).sum())

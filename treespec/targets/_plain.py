@@ -12,7 +12,7 @@ from treespec.decode._devices import wait_for
 from treespec.decode._protocols import Output
 from treespec.targets import _transformers
 from treespec.targets._cache import cache_layers, new_cache
-from treespec.targets._models import TOKEN_TYPES
+from treespec.targets._models import PER_TOKEN
 
 
 class PlainSteps:
@@ -94,7 +94,7 @@ class PlainSteps:
     def prefill_part(self, start: int, end: int) -> Output:
         """Reads that part of the prompt, after what is cached. Only the first has the media."""
         inputs = self.inputs | _transformers.hidden_state_options(self.layers)
-        for name in ("attention_mask", "position_ids", *TOKEN_TYPES):
+        for name in PER_TOKEN:
             if inputs.get(name) is not None:
                 inputs[name] = inputs[name][..., :end]
         inputs = self.model.prepare_inputs_for_generation(

@@ -9,6 +9,7 @@ import treespec
 
 LAYERS = [
     "cli",
+    "serving",
     "hf",
     "heads",
     "targets",

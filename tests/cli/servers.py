@@ -52,4 +52,5 @@ class Server:
         if options.get("stream"):
             parts = [choice for chunk in answer for choice in chunk.choices]
             return "".join(part.delta.content or "" for part in parts), parts[-1].finish_reason
-        return answer.choices[0].message.content, answer.choices[0].finish_reason, answer.usage
+        choice, usage = answer.choices[0], answer.usage
+        return choice.message.content, choice.finish_reason, usage.prompt_tokens, usage.total_tokens

@@ -12,8 +12,8 @@ import pytest
 from tests.cli.servers import SCRIPT, Server
 from tests.heads.test_decoding import TINY, load_target
 from tests.hf import tiny
-from treespec.cli._server import TreeLoader, logger
-from treespec.hf import Stats
+from treespec.hf import Stats, generate
+from treespec.serving._loading import load
 
 pytestmark = pytest.mark.large
 ENDLESS = 90_000
@@ -21,12 +21,17 @@ STOCK = """import sys
 from transformers.cli.serve import Serve
 Serve(sys.argv[1], device="cpu", host="127.0.0.1", port=int(sys.argv[2]))"""
 
+AS_IF_PUBLIC = """import ipaddress, sys
+from treespec.cli import main
+ipaddress.IPv4Address.is_loopback = False
+sys.exit(main())"""
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     path, tokenizer = tmp_path_factory.mktemp("model"), tiny.tokenizer()
     model = tiny.build("llama", max_position_embeddings=2 * ENDLESS)
-    model.generation_config.do_sample = True  # or the server ignores a temperature
+    model.generation_config.do_sample = True  # or the stock server ignores a temperature
     model.save_pretrained(path)
     tokenizer.chat_template = "{% for m in messages %}{{ m.content }}{% endfor %}"
     tokenizer.save_pretrained(path)
@@ -46,22 +51,23 @@ def servers(folder, tmp_path_factory):
         stock.connect()
         yield ours, stock
         ours.process.send_signal(signal.SIGINT)
-        assert ours.process.wait(30) in (0, 130)
+        assert ours.process.wait(30) == 0
+        assert "Warning" not in ours.log.read_text()
     finally:
         for server in (ours, stock):
             server.stop()
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("kind", ["plain", "stop", "seeded", "penalised"])
+@pytest.mark.parametrize("kind", ["plain", "seeded", "the model's sampling", "penalised"])
 def test_an_answer_equals_the_stock_servers(servers, kind, stream):
     ours, stock = servers
     whole = stock.chat()[0]
     options = {
         "plain": {},
-        "stop": {"stop": [whole[20:23]]},
         "seeded": {"seed": 7, "temperature": 0.9, "top_p": 0.9},
-        "penalised": {"frequency_penalty": 0.5},
+        "the model's sampling": {"seed": -7, "temperature": None},
+        "penalised": {"extra_body": {"generation_config": '{"repetition_penalty": 1.5}'}},
     }[kind]
     before = len(ours.logged())
     assert ours.chat(**options, stream=stream) == stock.chat(**options, stream=stream)
@@ -74,7 +80,7 @@ def test_a_text_that_repeats_takes_fewer_passes_and_the_log_says_so(servers):
     ours, stock = servers
     options, before = {"prompt": "abcabcabd", "max_tokens": 400, "temperature": 0}, ours.logged()
     found, expected = (s.client.completions.create(model=s.model, **options) for s in servers)
-    assert found.choices == expected.choices
+    assert found.choices[0].text == expected.choices[0].text
     tokens, passes = ours.logged(len(before) + 1)[-1]
     assert passes < tokens == 400
     assert "treespec" not in stock.log.read_text().replace(stock.model, "")
@@ -119,7 +125,7 @@ def test_a_response_equals_the_stock_servers(servers, stream):
     [
         ({"model": "another"}, "model"),
         ({"temperature": -1, "stream": True}, "temperature"),
-        ({"text": ""}, None),
+        ({"text": ""}, "messages"),
         ({"extra_body": {"generation_config": '{"nodes": 8000}'}}, "generation_config.nodes"),
     ],
     ids=str,
@@ -131,40 +137,42 @@ def test_a_bad_request_is_openais_400_and_leaves_the_server_working(servers, opt
     assert servers[0].chat() == servers[1].chat()
 
 
-def test_the_flag_allows_a_host(servers):
-    """The server is its own media host here, and its answer is no image."""
-    url = str(servers[0].client.base_url.join("/health"))
-    for host, cause in ("127.0.0.1", "a file's bytes"), ("localhost", "--allow-media-host"):
-        part = {"type": "image_url", "image_url": {"url": url.replace("127.0.0.1", host)}}
-        with pytest.raises(openai.BadRequestError) as error:
-            servers[0].chat([part])
-        assert cause in error.value.body["message"]
-
-
-@pytest.mark.filterwarnings("ignore:this call runs without treespec")
-def test_what_trees_cannot_serve_is_decoded_plainly_and_logged(folder, monkeypatch):
-    lines = []
-    monkeypatch.setattr(logger, "info", lines.append)
-    model = TreeLoader("cpu", "float32", None, False).load_model_and_processor(str(folder))[0]
-    model.generate(tiny.PROMPT, max_new_tokens=2, num_beams=2, do_sample=False)
-    assert "decoded plainly, as tree decoding cannot take beam search" in lines[0]
+@pytest.mark.parametrize("keys", [[], ["--api-key", "none", "other"]], ids=["open", "with keys"])
+def test_the_flags_and_a_sigterm_that_lets_answers_finish(folder, tmp_path, keys):
+    flags = ["--port", "0", "--served-model-name", "m", "--max-length", "3000", *keys]
+    server = Server(
+        [sys.executable, "-c", AS_IF_PUBLIC, "serve", folder, *flags], "m", tmp_path / "log"
+    )
+    try:
+        server.connect()
+        chat = [{"role": "user", "content": "abc"}]
+        chat += [server.request("abc").choices[0].message, *chat]
+        usage = server.client.chat.completions.create(model="m", messages=chat, max_tokens=1).usage
+        assert (usage.prompt_tokens_details.cached_tokens > 0) == bool(keys)
+        stream = server.request("abc", max_tokens=ENDLESS, temperature=5, stream=True)
+        first = next(stream)
+        server.process.terminate()
+        assert len("".join(c.choices[0].delta.content or "" for c in [first, *stream])) == 2997
+        assert server.process.wait(30) == 0
+    finally:
+        server.stop()
 
 
 @pytest.mark.parametrize("learns", [False, True])
 @pytest.mark.parametrize("drafter", [None, "eagle3"])
-def test_the_drafter_learns_across_requests_only_if_asked(drafter, learns, tmp_path, monkeypatch):
+def test_the_drafter_learns_across_requests_only_if_asked(drafter, learns, tmp_path):
     load_target().save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
-    runs = []
-    monkeypatch.setattr(Stats, "_summary", lambda stats, _: runs.append(stats))
-    loader = TreeLoader("cpu", "float32", drafter and str(TINY / drafter), learns)
-    model = loader.load_model_and_processor(f"{tmp_path}@main")[0]
-    for _ in range(2):
-        model.generate(tiny.PROMPT, max_new_tokens=40, nodes=15)
+    model, _, drafter = load(
+        f"{tmp_path}@main", "cpu", "float32", drafter and str(TINY / drafter), learns
+    )
+    runs = Stats(), Stats()
+    for stats in runs:
+        generate(model, tiny.PROMPT, max_new_tokens=40, nodes=15, drafter=drafter, stats=stats)
     assert runs[1].passes < runs[0].passes if learns else runs[1].passes == runs[0].passes
 
 
-def test_bad_flags_are_refused_before_a_model_loads(cli, folder):
+def test_bad_flags_are_refused(cli, folder):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         status, _, err = cli("serve", folder, "--port", taken.getsockname()[1])
     assert (status, "already in use" in err) == (2, True)
@@ -173,3 +181,12 @@ def test_bad_flags_are_refused_before_a_model_loads(cli, folder):
     assert (
         "cannot use --device abacus" in cli("serve", folder, "--port", 0, "--device", "abacus").err
     )
+    for flag, value in (
+        ("--api-key", ""),
+        ("--max-batch", 0),
+        ("--max-queue", -1),
+        ("--max-length", 1),
+    ):
+        assert f"{flag} must be" in cli("serve", folder, "--port", 0, flag, value).err
+    status, _, err = cli("serve", folder, "--port", 0, "--drafter", folder / "missing")
+    assert (status, "missing" in err, "Traceback" in err) == (2, True, False)

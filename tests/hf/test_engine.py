@@ -17,7 +17,7 @@ from tests.targets.test_switches import build as with_switch
 from treespec.drafters import Merged
 from treespec.heads._context import Context
 from treespec.heads._drafting import HeadDrafts
-from treespec.hf import Engine, Stats, _engine, disable, enable, generate, load_drafter
+from treespec.hf import Engine, Stats, _scheduler, disable, enable, generate, load_drafter
 from treespec.targets import _kv
 from treespec.targets._cache import Loan
 
@@ -96,7 +96,7 @@ def come_and_go(name, seed, monkeypatch, count=10, **options):
     """Adds, aborts and finishes requests at random in three slots, and then decodes each alone."""
     build, head, rounding = MODELS[name]
     model, watcher, rng, guesses = build(), Watcher(), random.Random(seed), {}
-    monkeypatch.setattr(_engine, "CPU_CHUNK", 8)
+    monkeypatch.setattr(_scheduler, "CPU_CHUNK", 8)
     monkeypatch.setattr(_kv, "SPARE", 8)
     watch_the_head(monkeypatch, guesses)
     drafter = load_drafter(TINY / head, model, lookup=watcher) if head else watcher
@@ -197,7 +197,7 @@ def test_a_step_returns_those_that_got_tokens_or_ended():
 
 
 def test_others_keep_streaming_while_a_long_prompt_is_read(monkeypatch):
-    monkeypatch.setattr(_engine, "CPU_CHUNK", 10)
+    monkeypatch.setattr(_scheduler, "CPU_CHUNK", 10)
     engine = Engine(tiny.model("llama"), nodes=0)
     short, long = engine.add([3, 4], max_new_tokens=30), engine.add([5] * 95, max_new_tokens=2)
     assert [engine.step() for _ in range(10)] == [[short]] * 9 + [[short, long]]
@@ -272,7 +272,7 @@ def test_after_a_failed_pass_the_waiting_requests_still_run(monkeypatch):
         ([1], {"num_beams": 2}, ValueError, "beam search"),
         ([1], {"do_sample": True, "num_return_sequences": 2}, ValueError, "one text"),
         ([1], {"do_sample": True, "temperature": -1.0}, ValueError, "temperature"),
-        ([1], {"output_scores": True}, ValueError, "tokens alone"),
+        ([1], {"output_scores": True}, ValueError, "no scores or logits"),
         ([1], {"nodes": 3}, TypeError, "give it to Engine"),
         ([1], {"cache_key": torch.ones(2)}, TypeError, "cache_key"),
         ([1], {"position_ids": [[2047]]}, ValueError, "room for an answer"),
@@ -386,7 +386,7 @@ def test_requests_on_two_sides_of_long_ropes_switch_share_no_pass():
 
 
 def test_only_some_steps_are_in_inference_mode(monkeypatch):
-    monkeypatch.setattr(_engine, "CPU_CHUNK", 4)
+    monkeypatch.setattr(_scheduler, "CPU_CHUNK", 4)
     model = families.model("qwen3_5_text")
     engine = Engine(model)
     request = engine.add(PROMPT, max_new_tokens=5)

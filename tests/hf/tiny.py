@@ -95,10 +95,10 @@ class Recorder(hf.generation.BaseStreamer):
         self.calls.append("end")
 
 
-def tokenizer():
+def tokenizer(size=VOCABULARY):
     from tokenizers import Tokenizer, decoders, models
 
-    letters = Tokenizer(models.BPE({chr(97 + index): index for index in range(VOCABULARY)}, []))
+    letters = Tokenizer(models.BPE({chr(97 + index): index for index in range(size)}, []))
     letters.decoder = decoders.Fuse()
     return hf.PreTrainedTokenizerFast(tokenizer_object=letters)
 

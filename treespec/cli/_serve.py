@@ -1,5 +1,8 @@
-"""Serve a model through draft trees, behind transformers' OpenAI-compatible server."""
+"""Serve a model to many clients through draft trees, behind OpenAI's API."""
 
+import ipaddress
+import logging
+import os
 import re
 import socket
 import sys
@@ -7,22 +10,34 @@ from argparse import ArgumentParser, Namespace
 
 from treespec.cli._models import DRAFTER_HELP, MODEL_HELP, add_device_arguments, device_and_dtype
 
+KEYS_VARIABLE = "TREESPEC_API_KEY"
+TURNS_A_SLOT = 16  # the answers that are remembered, for the next turn of a chat to be known by
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("model", help=MODEL_HELP)
-    add(
-        "--host",
-        default="127.0.0.1",
-        help="(default: %(default)s; anyone who reaches it is served)",
-    )
+    add("--host", default="127.0.0.1", help="(default: %(default)s)")
     add("--port", type=int, default=8000, help="0 takes a free one (default: %(default)s)")
+    add(
+        "--api-key",
+        action="extend",
+        nargs="+",
+        metavar="KEY",
+        help=f"serve only clients with one of these keys (default: those in ${KEYS_VARIABLE}, "
+        "between spaces; with none, anyone is served)",
+    )
+    add("--served-model-name", metavar="NAME", help="the name that requests use (default: model)")
+    add("--max-batch", type=int, default=8, help="answers decoded at once (default: %(default)s)")
+    add("--max-queue", type=int, default=128, help="requests that may wait (default: %(default)s)")
+    add("--max-length", type=int, help="tokens in a prompt and its answer (default: the context)")
     add_device_arguments(parser)
     add("--drafter", help=DRAFTER_HELP)
     add(
         "--learn-across-requests",
         action="store_true",
-        help="draft from earlier requests too; a request's timing then depends on their text",
+        help="draft from earlier requests too, and reuse any prefix sent with the same key; "
+        "a request's timing then depends on their text",
     )
     add(
         "--allow-media-host",
@@ -35,25 +50,57 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> int:
+    keys = options.api_key or os.environ.get(KEYS_VARIABLE, "").split()
+    _check(options, keys)
+    with listen(options.host, options.port) as listener:
+        try:
+            from treespec.serving._answers import Service
+            from treespec.serving._app import build_app, serve
+            from treespec.serving._conversations import Conversations
+            from treespec.serving._loading import load
+            from treespec.serving._model import ServedModel, logger
+        except ImportError as error:
+            raise ImportError(
+                "it needs treespec's extra `serve`, with transformers 5.27 or newer: run "
+                f'`pip install ".[serve]"` in its checkout ({error})'
+            ) from error
+        device, dtype = device_and_dtype(options)
+        host, port = listener.getsockname()[:2]
+        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        print(f"Loading {options.model}, to serve it at http://{address}/v1", file=sys.stderr)
+        logger.addHandler(logging.StreamHandler())
+        logger.setLevel(logging.INFO)
+        learns = options.learn_across_requests
+        model, processor, drafter = load(options.model, str(device), dtype, options.drafter, learns)
+        served = ServedModel(
+            model,
+            processor,
+            name=options.served_model_name or options.model,
+            drafter=drafter,
+            max_batch=options.max_batch,
+            max_length=options.max_length,
+            media_hosts=options.allow_media_host,
+        )
+        knows_clients = bool(keys) or ipaddress.ip_address(host).is_loopback
+        capacity = TURNS_A_SLOT * options.max_batch * knows_clients
+        service = Service(served, Conversations(capacity, shares_any_prefix=learns))
+        serve(build_app(service, keys, options.max_queue), service, listener)
+    return 0
+
+
+def _check(options: Namespace, keys: list[str]) -> None:
     for host in options.allow_media_host:
         found = re.fullmatch(r"(?:[\w.-]+|\[[\da-fA-F:.]+\])(?::(\d+))?", host, re.ASCII)
         if not found or int(found[1] or 0) >= 2**16:
             raise ValueError(f"--allow-media-host must be HOST or HOST:PORT, got {host!r}")
-    with listen(options.host, options.port) as listener:
-        try:
-            from treespec.cli._server import TreeLoader, serve
-        except ImportError as error:
-            raise ImportError(
-                "it needs transformers 5.27 or newer with its server: install treespec's extra "
-                f'`serve`, with `pip install ".[serve]"` in its checkout ({error})'
-            ) from error
-        device, dtype = device_and_dtype(options)
-        loader = TreeLoader(str(device), dtype, options.drafter, options.learn_across_requests)
-        host, port = listener.getsockname()[:2]
-        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        print(f"Loading {options.model}, to serve it at http://{address}/v1", file=sys.stderr)
-        serve(options.model, loader, listener, options.allow_media_host)
-    return 0
+    if not keys and KEYS_VARIABLE in os.environ:  # Whoever set it did not mean to serve everyone.
+        raise ValueError(f"{KEYS_VARIABLE} is set, but holds no key")
+    if not all(re.fullmatch(r"[!-~]+", key) for key in keys):
+        raise ValueError("--api-key must be ASCII with no spaces, and not empty")
+    if not 1 <= options.max_batch <= 2**16:
+        raise ValueError(f"--max-batch must be in 1..{2**16}, got {options.max_batch}")
+    if options.max_queue < 0:
+        raise ValueError(f"--max-queue must be 0 or more, got {options.max_queue}")
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -12,9 +12,10 @@ from treespec.core._truncate import truncate
 from treespec.decode import _devices
 from treespec.decode._chains import paths_on_host
 from treespec.decode._cuda_graph import no_capture
+from treespec.decode._grammar import masked, stack_masks
 from treespec.decode._protocols import Integers, Output, State
-from treespec.decode._request import Group, Request, Rule, fail
-from treespec.decode._sampling import NO_TOKEN, Mode, Sampler, argmax, mode_of
+from treespec.decode._request import Group, Request, Rule, within_grammars
+from treespec.decode._sampling import NO_TOKEN, Mode, Sampler, argmax, argmax_of_allowed, mode_of
 from treespec.decode._slots import Slots
 
 NO_DISTRIBUTION = "the model's scores for a token hold NaN or inf, or rule out every token"
@@ -30,7 +31,7 @@ class EveryRow:
 
     @property
     def is_greedy(self) -> bool:
-        return self.mode.rules == {Rule.GREEDY} and not self.mode.penalty
+        return self.mode.rules == {Rule.GREEDY} and not (self.mode.penalty or self.mode.grammar)
 
     def draw_noise(self, tree: Tree, rows: int, vocabulary: int) -> None:
         """One line for each depth of each request's tree, as its next tokens would draw them."""
@@ -51,6 +52,19 @@ class EveryRow:
                 line += depths[request.slot]
         self._firsts = workspace.upload("first noise", firsts)
 
+    def lay_masks(self, tree: Tree, rows: int, starts: Integers, vocabulary: int) -> None:
+        """Each row of a request with a grammar gets the mask that follows its own path."""
+        if not self.mode.grammar:
+            return
+        masks: list[bytes | None] = [None] * rows
+        for request in self.slots.running():
+            if request.grammar is not None:
+                at, states = request.slot, [request.grammar.state_after(request.tokens)]
+                for row in range(1, int(tree.sizes[at])):
+                    states.append(states[tree.parents[at, row]].after(int(tree.tokens[at, row])))
+                masks[starts[at] : starts[at] + len(states)] = [each.mask for each in states]
+        self._masks = self.slots.workspace.upload(("masks", rows), stack_masks(masks, vocabulary))
+
     def accept(
         self, tree: Tree, output: Output, state: State, limit: Tensor
     ) -> tuple[Accepted, Tensor]:
@@ -69,10 +83,14 @@ class EveryRow:
     def _choose(self, tree: Tree, output: Output) -> Tensor:
         sampler, mode, scores, rows = self.sampler, self.mode, output._logits, output._layout()
         slots, depths = rows.requests, rows.pack(tree.depths)
+        if mode.grammar:
+            scores = masked(scores, self._masks)
         if mode.penalty:
             on_path, tokens = rows.pack(attention_mask(tree, dtype=torch.bool)), tree.tokens[slots]
             scores = sampler.penalised(scores, slots, tokens.where(on_path, tokens[:, :1]))
-        chosen = argmax(scores) if Rule.GREEDY in mode.rules else torch.zeros_like(slots)
+        chosen = torch.zeros_like(slots)
+        if Rule.GREEDY in mode.rules:
+            chosen = argmax_of_allowed(scores) if mode.grammar else argmax(scores)
         if Rule.SEEDED in mode.rules:
             drawn = sampler.seeded(scores, slots, depths)
             chosen = drawn.where(sampler.rules[slots] == int(Rule.SEEDED), chosen)
@@ -91,7 +109,7 @@ class EveryRow:
                 count += request.finish_reason is None and request.append(token)
             counts[request.slot] = count
             if failed[request.slot]:
-                request.end("error", RuntimeError(NO_DISTRIBUTION))
+                request.end("error", _why_no_token(request))
         if self.mode.penalty:
             emitted = np.arange(accepted.width) < counts[:, None]
             self.sampler.note(emitted.nonzero()[0], accepted.tokens[emitted])
@@ -153,14 +171,15 @@ def _next_tokens(
 ) -> list[int]:
     """Emits a token for each request and returns them, with -1 for one that has failed."""
     rule, device = requests[0].sampling.rule, sampler.workspace.device
-    scores = logits if group is None else group.process(requests, logits)
+    scores = within_grammars(requests, logits) if group is None else group.process(requests, logits)
     if scores is None:
         return [-1] * len(requests)
     index, is_penalised = torch.from_numpy(slots).to(device), mode.penalty and group is None
     if is_penalised:
         scores = sampler.penalised(scores.to(device), index)
     if rule == Rule.GREEDY:
-        picked = argmax(scores)
+        has_grammar = any(each.grammar for each in requests)
+        picked = argmax_of_allowed(scores) if has_grammar else argmax(scores)
     elif rule == Rule.SEEDED:
         picked = sampler.seeded(scores.to(device), index, depth)
     else:
@@ -172,12 +191,18 @@ def _next_tokens(
         sampler.note(slots[is_valid], chosen[is_valid])
     if not is_valid.all():
         failed = requests if group else [requests[at] for at in np.flatnonzero(~is_valid)]
-        fail(failed, RuntimeError(NO_DISTRIBUTION))
+        for request in failed:
+            request.end("error", _why_no_token(request))
     if group is not None:
         emitted = [] if group.is_done else group.append(requests, chosen.tolist())
         return emitted or [-1] * len(requests)
     pairs = zip(requests, chosen.tolist(), strict=True)
     return [token if not each.finish_reason and each.append(token) else -1 for each, token in pairs]
+
+
+def _why_no_token(request: Request) -> RuntimeError:
+    error = request.grammar and request.grammar.state_after(request.tokens).error
+    return RuntimeError(f"the grammar cannot go on: {error}" if error else NO_DISTRIBUTION)
 
 
 def _noise(requests: list[Request], group: Group | None, vocabulary: int) -> Tensor:

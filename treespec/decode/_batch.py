@@ -5,7 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from treespec.decode._candidates import Candidates
-from treespec.decode._drafts import Drafts, Verified
+from treespec.decode._drafts import Drafts, Verified, width_for
+from treespec.decode._known_text import add_known_text
 from treespec.decode._planner import Plan, Planner
 from treespec.decode._protocols import Prefill, Target
 from treespec.decode._request import Request
@@ -71,7 +72,7 @@ class Batch:
         requests = [each for each in self.slots.running() if each.finish_reason is None]
         lengths = [len(each.tokens) for each in requests]
         room = self.target.room(self.slots.past, self.slots.remaining > 0)
-        plan = self.planner.plan(self._propose(len(requests), room), room)
+        plan = self.planner.plan(self._propose(requests, room), room)
         self.watch.lap("draft" if plan.drafted else "bookkeeping")
         verified = self.runner.run(plan.tree, plan.size.rows)
 
@@ -97,11 +98,21 @@ class Batch:
         self.target = self.planner.target = self.runner.target = target
         self.sizing = self.planner.sizing = sizing
 
-    def _propose(self, requests: int, room: int) -> Candidates | None:
-        nodes = self.sizing.budget(requests) if room > 1 and not self._lone_steps else 0
+    def _propose(self, requests: list[Request], room: int) -> Candidates | None:
+        may_draft = room > 1 and self.sizing.nodes > 0 and not self._lone_steps
+        nodes = self.sizing.budget(len(requests)) if may_draft else 0
         self._lone_steps = max(0, self._lone_steps - 1)
         candidates = self.drafts.propose(nodes, self.sizing.drafting_cost) if nodes else None
         self._was_steady = candidates is None or self.slots.workspace.graphs.was_steady
+        # Known text is drafted even while the drafter rests, and its time is not the drafter's.
+        if may_draft and (known := [each for each in requests if each.grammar or each.prediction]):
+            self.watch.lap("draft")
+            candidates = candidates or Candidates.roots(
+                len(self.slots), width_for(self.sizing.nodes)
+            )
+            for request in known:
+                add_known_text(candidates, request, self.sizing.nodes)
+            self.watch.lap("choose")
         return candidates
 
     def _advance(self, verified: Verified) -> None:

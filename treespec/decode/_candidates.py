@@ -18,6 +18,9 @@ class Source(IntEnum):
     BOTH = 1
     LOOKUP_AGAINST_HEAD = 2
     LOOKUP_BELOW_HEAD = 3
+    PREDICTION = 4
+    GRAMMAR = 5
+    FORCED = 6  # The grammar allows nothing else.
 
 
 class Candidates(NamedTuple):

@@ -3,12 +3,14 @@
 from collections.abc import Set
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from treespec.decode._devices import HOST
+from treespec.decode._grammar import Grammar, masked, stack_masks
+from treespec.decode._prediction import Prediction
 
 
 class Rule(IntEnum):
@@ -33,6 +35,13 @@ class Sampling:
     device: torch.device = HOST
 
 
+class Logprob(NamedTuple):
+    """The model's own log-probabilities for one token, before any setting has changed them."""
+
+    logprob: float
+    top: dict[int, float]  # of the likeliest tokens there, best first
+
+
 @dataclass(kw_only=True, eq=False, repr=False)
 class Request:
     """One text that is being decoded. Only the engine writes to it."""
@@ -45,12 +54,17 @@ class Request:
     """What ended it, if the reason is "error"."""
     cached_tokens: int = 0
     """The prompt's tokens that were found in the cache, and not read again."""
+    logprobs: list[Logprob] = field(default_factory=list)
+    """One for each of the new tokens, if they were asked for."""
 
     prompt: list[int]  # without padding, after an encoder's text: all that a drafter may copy from
     limit: int  # of new tokens
     end_tokens: Set[int]
     sampling: Sampling
     group: "Group | None" = None
+    grammar: Grammar | None = None
+    prediction: Prediction | None = None
+    top_logprobs: int | None = None  # With None, it keeps no `logprobs`.
     slot: int = -1
 
     def __repr__(self) -> str:
@@ -60,6 +74,16 @@ class Request:
     def takes_rows(self) -> bool:
         """In lockstep, a request that has ended is padded until its whole group has."""
         return self.finish_reason is None or (self.group is not None and not self.group.is_done)
+
+    def note_logprobs(self, logits: Tensor) -> None:
+        """`logits` has a row for each of the tokens that have none yet."""
+        assert self.top_logprobs is not None
+        tokens = torch.tensor(self.tokens[len(self.logprobs) :], device=logits.device)
+        logprobs = logits.float().log_softmax(-1)
+        best, names = logprobs.topk(min(self.top_logprobs, logprobs.shape[1]))
+        own = logprobs.gather(1, tokens[:, None])[:, 0]
+        for logprob, *top in zip(own.tolist(), names.tolist(), best.tolist(), strict=True):
+            self.logprobs.append(Logprob(logprob, dict(zip(*top, strict=True))))
 
     def append(self, token: int) -> bool:
         """For a request that is not in lockstep. Returns whether the token was added."""
@@ -114,7 +138,7 @@ class Group:
         """`logits` is a copy, ``[members, V]``. Returns the scores, or None after an error."""
         logits = logits.to(dtype=torch.float32, device=self.input_ids.device)
         try:
-            scores: Tensor = self.processors(self.input_ids, logits)
+            scores: Tensor = self.processors(self.input_ids, within_grammars(members, logits))
             if not isinstance(scores, Tensor) or scores.shape != logits.shape:
                 raise TypeError(
                     f"logits processors must return a tensor of shape {tuple(logits.shape)}, "
@@ -152,6 +176,22 @@ class Group:
             for at, reason in self._reasons.items():
                 members[at].finish_reason = reason
         return tokens
+
+
+def within_grammars(requests: list[Request], logits: Tensor) -> Tensor:
+    """Rules out, in each request's row, the tokens that its grammar forbids next."""
+    masks = [
+        each.grammar.state_after(each.tokens).mask
+        if each.grammar and not each.finish_reason
+        else None
+        for each in requests
+    ]
+    rows = [at for at, mask in enumerate(masks) if mask is not None]
+    if rows:
+        bits = stack_masks([masks[at] for at in rows], logits.shape[1])
+        logits = logits.clone()
+        logits[rows] = masked(logits[rows], torch.from_numpy(bits).to(logits.device))
+    return logits
 
 
 def fail(requests: list[Request], error: BaseException) -> None:

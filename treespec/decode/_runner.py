@@ -12,7 +12,7 @@ from treespec.decode import _devices
 from treespec.decode._acceptance import EveryRow, walk
 from treespec.decode._chains import paths_on_host
 from treespec.decode._drafts import Drafts, Verified
-from treespec.decode._protocols import Output, Prefill, Target
+from treespec.decode._protocols import Integers, Output, Prefill, Target
 from treespec.decode._request import Request, Rule
 from treespec.decode._sampling import Sampler
 from treespec.decode._slots import Slots
@@ -42,7 +42,9 @@ class Runner:
         self.sampler.add(requests, self.vocabulary)
         self.slots.upload()
         roots = Tree.empty(1, batch=count)
-        walk(self.sampler, requests, roots, logits, np.arange(count) - requests[0].slot)
+        starts = np.arange(count) - requests[0].slot
+        accepted = walk(self.sampler, requests, roots, logits, starts)
+        _note_logprobs(requests, accepted, logits, starts)
 
     def regroup(self) -> None:
         """Chooses how to accept, after requests have joined or left."""
@@ -72,6 +74,7 @@ class Runner:
 
         if (every_row := self._every_row) is not None:
             every_row.draw_noise(tree, rows, self.vocabulary)
+            every_row.lay_masks(tree, rows, starts, self.vocabulary)
             done, path = self._whole_step(("step", *key, every_row.mode), fields, rows, every_row)
             *arrays, failed, has_nan = _devices.download(*done.top, *path, done.has_nan)
             self.watch.lap("verify")
@@ -89,6 +92,7 @@ class Runner:
             self.watch.lap("choose")
             self._commit(done, accepted.to(slots.state.root), commits_drafts=True)
             counts = accepted.counts
+        _note_logprobs(slots.running(), accepted, done.output._logits, starts)
         return Verified(tree, accepted, counts, done.output._logits, starts, top, bool(has_nan))
 
     def _whole_step(
@@ -134,3 +138,12 @@ class Runner:
         if commits_drafts:
             self.drafts.commit(done.tree, accepted, done.output, self.slots.state)
             self.watch.lap("draft")
+
+
+def _note_logprobs(
+    requests: list[Request], accepted: Accepted, logits: Tensor, starts: Integers
+) -> None:
+    for request in requests:
+        if request.top_logprobs is not None and (new := request.tokens[len(request.logprobs) :]):
+            rows = starts[request.slot] + accepted.rows[request.slot, : len(new)]
+            request.note_logprobs(logits[rows.tolist()])

@@ -24,6 +24,7 @@ class Mode(NamedTuple):
     top_k: int  # at least the greatest
     top_p: bool
     min_p: bool
+    grammar: bool
 
 
 def mode_of(requests: list[Request]) -> Mode:
@@ -36,6 +37,7 @@ def mode_of(requests: list[Request]) -> Mode:
         top_k and 1 << (top_k - 1).bit_length(),
         any(each.top_p < 1 for each in by_torch),
         any(each.min_p > 0 for each in by_torch),
+        any(each.grammar for each in requests),
     )
 
 
@@ -120,6 +122,11 @@ class Sampler:
             scores.masked_fill_(chances < least, -torch.inf)
         chances = scores.softmax(-1)
         return argmax(chances / noise).masked_fill(chances[:, 0].isnan(), NO_TOKEN)
+
+
+def argmax_of_allowed(scores: Tensor) -> Tensor:
+    """As `argmax`, but a row in which every token is ruled out gives none."""
+    return argmax(scores).masked_fill(scores.amax(-1) == -torch.inf, NO_TOKEN)
 
 
 def argmax(scores: Tensor) -> Tensor:

@@ -79,14 +79,13 @@ class Call:
             steps.layers = tuple(options.drafter.layers)
         self.watch, options.stats.method, options.stats.reason = Stopwatch(options.stats), "", ""
 
-    def prefill(self) -> None:
+    def read_prompts(self) -> tuple[Output, Any]:
+        """Returns the arguments for `end_prefill`."""
         cache = self.steps.cache
         with undone_on_error(cache if _transformers.is_callers(cache) else None), self.attention():
             output = self.steps.prefill()
         first = self.steps.slots() - self.prompts.shape[1]
-        self.end_prefill(
-            output, self.head and recall(self.steps.cache, self.head, self.prompts, first)
-        )
+        return output, self.head and recall(self.steps.cache, self.head, self.prompts, first)
 
     def attention(self) -> AbstractContextManager[None]:
         """For reading a prompt by the same arithmetic as a tree."""

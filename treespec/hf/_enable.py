@@ -114,11 +114,15 @@ class _Generate(_Switch):
             try:
                 return self.plain(*inputs, **keywords_for_trees(self.model, options))
             except Refusal as refusal:
+                if keywords.get("grammar") is not None:  # Plain decoding would not follow it.
+                    raise
                 reason = str(refusal).removesuffix(f", {USE_GENERATE}")
             self._report(reason, options)
             if streamer is not None:
                 streamer.restart()
-            return self.plain(*inputs, **_without(keywords, OWN_OPTIONS))
+            return self.plain(
+                *inputs, **_without(keywords, (*OWN_OPTIONS, "prediction", "grammar"))
+            )
 
     def _with_defaults(self, keywords: dict[str, Any]) -> dict[str, Any]:
         """A call that says how to draft replaces all that `enable` was told about that."""

@@ -12,11 +12,13 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput, GenerateEnc
 
 from treespec.core._shape import TreeShape
 from treespec.core._topology import Topology
+from treespec.decode._grammar import Matcher
 from treespec.decode._protocols import BatchDrafter
 from treespec.decode._request import Request
 from treespec.decode._stats import Stats
 from treespec.drafters._protocol import Drafter
 from treespec.hf._call import Call, columns, padded
+from treespec.hf._known_text import read_known_text
 from treespec.hf._options import read_options, read_seeds
 from treespec.hf._rules import Rules, prompts_of
 from treespec.targets import _transformers
@@ -62,7 +64,8 @@ def keywords_for_trees(model: Any, given: dict[str, Any]) -> dict[str, Any]:
     if given.get("cache_implementation") == "paged":
         refuse("a paged cache", PLAIN_CACHES_ONLY)
     options = given | stop_string_criteria(model, given)
-    held = _Held(*(options.pop(name, None) for name in ("drafter", "assistant_model", "stats")))
+    names = "drafter", "assistant_model", "stats", "grammar"
+    held = _Held(*(options.pop(name, None) for name in names))
     return options | {"custom_generate": tree_decoding, "drafter": held}
 
 
@@ -90,6 +93,7 @@ class _Held(_Uncopied):
     drafter: Any
     assistant: Any
     stats: Any
+    grammar: Any
 
 
 class EndsOnce(_Uncopied):
@@ -140,6 +144,8 @@ def tree_decoding(
     nodes: int | None = None,
     shape: TreeShape | Topology | None = None,
     seed: int | Sequence[int] | None = None,
+    prediction: Any = None,
+    grammar: Matcher | Sequence[Matcher | None] | None = None,
     cuda_graph: bool | None = None,
     row_hooks: bool = False,
     stats: Stats | None = None,
@@ -151,9 +157,11 @@ def tree_decoding(
 
     By default a new `Merged` drafts, or a `ModelDrafter` given ``assistant_model=``, and each step
     picks its own width. A name as the `drafter` goes to `load_drafter`.
-    `nodes` fixes the budget of a step, and `shape` the whole tree. With
-    `seed`, one number or one a request, sampling runs on the device. `cuda_graph` is on by default
-    on CUDA. A model with hooks gets drafts only with `row_hooks`, which says that they treat all
+    `nodes` fixes the budget of a step, and `shape` the whole tree. With `seed`, sampling runs on
+    the device. `prediction` has the tokens that the answer may be like, and `grammar` is an
+    llguidance matcher that it must follow. Each of those three is one, or one a request.
+    `cuda_graph` is on by default on CUDA.
+    A model with hooks gets drafts only with `row_hooks`, which says that they treat all
     rows alike. `stats` is added to. `process_group` names the ranks that run one model together,
     where transformers did not shard it itself. `inputs_tensor` is for transformers to give.
     """
@@ -174,7 +182,8 @@ def tree_decoding(
             )
         assistant = dropped.get("assistant_model")
         if isinstance(drafter, _Held):
-            drafter, assistant, stats = drafter.drafter, drafter.assistant, drafter.stats
+            assistant, stats, grammar = drafter.assistant, drafter.stats, drafter.grammar
+            drafter = drafter.drafter
         options = read_options(
             model,
             drafter=drafter,
@@ -186,11 +195,12 @@ def tree_decoding(
             stats=stats,
             process_group=process_group,
         )
+        known = read_known_text(len(input_ids), prediction, grammar)
         cleanup.enter_context(more_compilations(model))
         call = Call(steps, rules.max_length, options)
-        call.prefill()
+        call.end_prefill(*call.read_prompts())
         prompts = prompts_of(steps, inputs_tensor)
-        requests = rules.requests(input_ids, prompts, lockstep=call.needs_lockstep())
+        requests = rules.requests(input_ids, prompts, known, lockstep=call.needs_lockstep())
         _drain(call, requests, rules, dropped.get("streamer"))
 
     new = input_ids.new_tensor(padded(requests, rules.pad), dtype=torch.long)

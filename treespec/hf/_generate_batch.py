@@ -1,6 +1,7 @@
 """transformers' `generate_batch`, on the engine."""
 
 import warnings
+from contextlib import closing
 from time import perf_counter
 from typing import Any
 
@@ -8,9 +9,9 @@ from tqdm import tqdm
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 
 from treespec.decode._request import Request
-from treespec.hf._engine import Engine
 from treespec.hf._jobs import settings_in
 from treespec.hf._options import read_seeds
+from treespec.hf._scheduler import Scheduler
 from treespec.targets._models import position_limit
 from treespec.targets.exactness._refusals import USE_GENERATE, Refusal, refuse
 
@@ -34,7 +35,7 @@ def generate_batch(
     batching, config = continuous_batching_config, generation_config or model.generation_config
     batching = batching or getattr(config, "continuous_batching_config", None)
     if getattr(batching, "return_logprobs", False):
-        refuse("return_logprobs", f"the engine gives tokens alone, {USE_GENERATE}")
+        refuse("return_logprobs", f"the engine keeps only the model's own chances, {USE_GENERATE}")
     copies, options = config.num_return_sequences or 1, dict(options)
     names = [
         (f"req_{at}{suffix}", prompt)
@@ -44,9 +45,9 @@ def generate_batch(
     seed = options.pop("seed", None)
     seeds = read_seeds(getattr(batching, "seed", None) if seed is None else seed, len(names))
     most = getattr(batching, "max_requests_per_batch", None) or MAX_BATCH
-    engine = Engine(model, max_batch=max(1, min(most, len(names))), **options)
+    engine = Scheduler(model, max(1, min(most, len(names))), None, options, is_streamed=False)
     settings = _settings(model, config, max_new_tokens)
-    settings["cache_key"] = getattr(batching, "allow_block_sharing", True) or None
+    cache_key = getattr(batching, "allow_block_sharing", True) or None
     outputs = {
         name: GenerationOutput(name, list(prompt), timestamps=[] if record_timestamps else None)
         for name, prompt in names
@@ -57,15 +58,18 @@ def generate_batch(
             output.status = RequestStatus.FINISHED
             continue
         try:
-            request = engine.add(output.prompt_ids, seed=seeds and seeds[at] % 2**64, **settings)
+            job = engine.read(
+                output.prompt_ids, cache_key, settings | {"seed": seeds and seeds[at] % 2**64}
+            )
         except Refusal:
             raise
         except ValueError as error:  # The other prompts still get their answers.
             _fail(output, error)
         else:
-            running[request], output.generated_tokens = output, request.tokens
+            engine.queue([job])
+            running[job.request], output.generated_tokens = output, job.request.tokens
     progress = tqdm(total=len(running), disable=not progress_bar, unit="request")
-    with progress, engine._for_one_call():
+    with progress, closing(engine):
         while engine.busy:
             for request in engine.step():
                 _note(running[request], request)

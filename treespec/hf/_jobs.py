@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import os
 import re
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,10 +14,13 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_structure
 from transformers import GenerationConfig, GenerationMixin
 
-from treespec.decode._request import Request
+from treespec.core._checks import checked_integer
+from treespec.decode._protocols import Output
+from treespec.decode._request import Request, Rule
 from treespec.hf._generate import Unswitched, stop_string_criteria
+from treespec.hf._known_text import read_known_text
 from treespec.hf._options import OPTIONS, read_seeds
-from treespec.hf._rules import Rules, prompts_of
+from treespec.hf._rules import Rules, new_generator, prompts_of
 from treespec.targets._hooks import activation_settings
 from treespec.targets._models import PER_TOKEN, TOKEN_TYPES, device_of, position_limit
 from treespec.targets._plain import PlainSteps
@@ -38,6 +41,15 @@ NOT_MEDIA = {*PER_TOKEN, "tokenizer", *inspect.signature(GenerationMixin.generat
 PLACEHOLDER = re.compile(f"({MEDIA.pattern}).*token_(id|index)$")
 
 
+@dataclass
+class SharedPrefill:
+    """Jobs that have the same prompt, and what the first of them has read for all."""
+
+    steps: PlainSteps | None = None
+    output: Output | None = None
+    memory: Any = None
+
+
 @dataclass(eq=False)
 class Job:
     """A request, and what the engine needs for it besides."""
@@ -51,6 +63,9 @@ class Job:
     media: bytes  # a digest of its images and sounds
     media_end: int  # The prompt's first pass must reach this far, past their placeholders.
     reported: list[int] = field(default_factory=list)  # a copy, as the caller may edit the tokens
+    shared: SharedPrefill | None = None
+    # Given an earlier job's key, how many of its tokens may be reused. None asks for an equal key.
+    may_reuse: Callable[[Any], int] | None = None
 
     def take_steps(self) -> PlainSteps:
         """They hold the media, which are not kept beyond the prefill."""
@@ -93,6 +108,11 @@ def read_job(
     model = unwrapped(wrapper)
     settings = _checked(wrapper, cache_key, settings)
     seeds, streamer = read_seeds(settings.pop("seed", None), 1), settings.pop("streamer", None)
+    known = read_known_text(1, settings.pop("prediction", None), settings.pop("grammar", None))
+    generator, logprobs = settings.pop("generator", None), settings.pop("logprobs", None)
+    if logprobs is not None:
+        logprobs = checked_integer(logprobs, "logprobs", 0, 2**31 - 1)
+    _check_generator(generator, seeds, device_of(model))
     media = {
         name: value
         for name, value in settings.items()
@@ -143,7 +163,10 @@ def read_job(
     check_call(steps, rules.max_length)
     if len(steps.text) > 1:
         raise ValueError("a request is one text, so add one for each of num_return_sequences")
-    (request,) = rules.requests(steps.text, prompts, lockstep=False, apart=True)
+    if generator is None and rules.rule == Rule.TORCH:
+        generator = new_generator(text.device)
+    (request,) = rules.requests(steps.text, prompts, known, lockstep=False, generator=generator)
+    request.top_logprobs = logprobs
     if streamer is not None:
         streamer.put(steps.text.cpu())
 
@@ -176,7 +199,7 @@ def _checked(wrapper: Any, cache_key: Any, given: dict[str, Any]) -> dict[str, A
     for name in given.keys() & NOT_FOR_A_REQUEST.keys():
         raise TypeError(f"a request takes no {name}: {NOT_FOR_A_REQUEST[name]}")
     if any(map(given.get, ("return_dict_in_generate", "output_scores", "output_logits"))):
-        raise ValueError("a request gives tokens alone, so use generate for scores or logits")
+        raise ValueError("a request keeps no scores or logits, so use logprobs or generate")
     if getattr(getattr(wrapper, "active_peft_config", None), "is_prompt_learning", False):
         raise ValueError("PEFT's prompt learning acts only inside its own generate, so use that")
     if not isinstance(cache_key, Hashable) or isinstance(cache_key, Tensor):
@@ -186,6 +209,17 @@ def _checked(wrapper: Any, cache_key: Any, given: dict[str, Any]) -> dict[str, A
     settings = settings_in(given.get("generation_config")) | given
     settings.pop("generation_config", None)
     return settings
+
+
+def _check_generator(generator: Any, seeds: list[int] | None, device: torch.device) -> None:
+    if generator is None:
+        return
+    if not isinstance(generator, torch.Generator):
+        raise TypeError(f"generator must be a torch.Generator, got {type(generator).__name__}")
+    if generator.device.type != device.type:
+        raise ValueError(f"generator must be on the model's {device}, got {generator.device}")
+    if seeds is not None:
+        raise ValueError("seed and generator are two ways to sample, so give one of them")
 
 
 def _read_ids(ids: Any, model: Any, longest: int, has_media: bool) -> Tensor:

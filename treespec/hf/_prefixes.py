@@ -58,9 +58,16 @@ class Prefixes:
 
 
 def _shared(earlier: Job, job: Job) -> int:
-    """The tokens at the start of the job's prompt that the earlier text has too."""
-    if earlier.cache_key != job.cache_key or earlier.media != job.media:
+    """The tokens at the start of the job's prompt that it may take from the earlier text."""
+    if earlier.media != job.media:
         return 0
-    text = earlier.text()
-    length = min(len(job.prompt), len(text))
-    return int(np.cumprod(text[:length] == job.prompt[:length]).sum())
+    if job.may_reuse is None:
+        length = len(job.prompt) * (earlier.cache_key == job.cache_key)
+    else:
+        length = job.may_reuse(earlier.cache_key)
+    return common_prefix(earlier.text(), job.prompt[:length])
+
+
+def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    return int(np.cumprod(first[:length] == second[:length]).sum())

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from treespec.decode._drafts import real_tokens
 from treespec.decode._request import Group, Request, Rule, Sampling
+from treespec.hf._known_text import KnownText
 from treespec.targets._plain import PlainSteps
 from treespec.targets._transformers import pad_token
 
@@ -68,9 +69,15 @@ class Rules:
         self.rule = (Rule.SEEDED if seeds else Rule.TORCH) if config.do_sample else Rule.GREEDY
 
     def requests(
-        self, input_ids: Tensor, prompts: list[list[int]], *, lockstep: bool, apart: bool = False
+        self,
+        input_ids: Tensor,
+        prompts: list[list[int]],
+        known: list[KnownText],
+        *,
+        lockstep: bool,
+        generator: torch.Generator | None = None,
     ) -> list[Request]:
-        """One for each row. Requests that are `apart` never draw from torch's default generator."""
+        """One for each row. A lone request samples with `generator`, or else torch's default."""
         count, length = input_ids.shape
         together = count > 1 and (lockstep or not self._allow_own_speeds())
         filters: dict[str, Any]
@@ -91,16 +98,15 @@ class Rules:
 
         shared = self._group(input_ids, rest, warpers) if together else None
         requests = []
-        for row, prompt in enumerate(prompts):
-            group, generator = shared, None
+        for row, (prompt, (prediction, grammar)) in enumerate(zip(prompts, known, strict=True)):
+            group = shared
             if not together and (rest or self.criteria or self._keeps()):
                 group = self._group(
                     input_ids[[row]], _for_row(rest, row) if count > 1 else rest, warpers
                 )
             # On one generator, the order of draws would depend on the widths, and so on the clock.
-            if self.rule == Rule.TORCH and (apart or (count > 1 and not together)):
-                seed = int(torch.randint(2**62, (), device="cpu"))
-                generator = torch.Generator(input_ids.device).manual_seed(seed)
+            if self.rule == Rule.TORCH and count > 1 and not together:
+                generator = new_generator(input_ids.device)
             sampling = Sampling(
                 rule=self.rule,
                 penalised=penalised[row],
@@ -118,6 +124,8 @@ class Rules:
                     end_tokens=self.end_tokens,
                     sampling=sampling,
                     group=group,
+                    prediction=prediction,
+                    grammar=grammar,
                 )
             )
         return requests
@@ -146,6 +154,11 @@ class Rules:
             logits=() if self.keeps_logits else None,
             warpers=warpers if self.keeps_scores else None,
         )
+
+
+def new_generator(device: torch.device) -> torch.Generator:
+    """Its seed comes from torch's default one, so `torch.manual_seed` decides it."""
+    return torch.Generator(device).manual_seed(int(torch.randint(2**62, (), device="cpu")))
 
 
 def prompts_of(steps: PlainSteps, encoder_input: Tensor | None) -> list[list[int]]:

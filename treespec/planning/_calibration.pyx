@@ -13,7 +13,7 @@ import numpy as np
 
 cdef enum:
     BANDS = 9
-    SOURCES = 4
+    SOURCES = 8
 
 
 cdef double[BANDS - 1] EDGES = [0.02, 0.05, 0.1, 0.2, 0.35, 0.55, 0.75, 0.9]  # between the bands

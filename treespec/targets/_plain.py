@@ -1,5 +1,6 @@
 """A call's text, cache and other inputs, which move on just as in transformers' own loop."""
 
+import copy
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -58,6 +59,12 @@ class PlainSteps:
         if self.mask is not None:
             return (self.mask != 0).sum(1) - 1
         return torch.full((len(self.text),), self.slots() - 1)
+
+    def fork(self) -> "PlainSteps":
+        """The same text with a cache of its own."""
+        other = copy.copy(self)
+        other.inputs, other._outputs = copy.deepcopy((self.inputs, self._outputs))
+        return other
 
     def lend_cache(self) -> None:
         """Drafts need a cache, even where the caller asked for none."""

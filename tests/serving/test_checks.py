@@ -3,19 +3,23 @@
 import json
 import threading
 from base64 import b64encode
+from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from io import BytesIO
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
+import openai
 import pytest
+import torch
 import transformers as hf
-from fastapi.testclient import TestClient
 from PIL import Image
-from transformers.cli.serving.model_manager import EngineClient, ModelManager
 
 from tests.hf import tiny
-from treespec.cli import _media, _server
+from tests.serving.hosting import chat_model, hosted
+from treespec.hf._scheduler import Scheduler
+from treespec.serving import _media, _transcriptions
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 PROMPTS = {
@@ -66,8 +70,8 @@ def site():
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    folder, tokenizer = str(tmp_path_factory.mktemp("llava")), tiny.tokenizer()
+def server():
+    tokenizer = tiny.tokenizer()
     tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
     sizes = tiny.SIZES | {"vocab_size": len(tokenizer), "max_position_embeddings": CONTEXT}
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
@@ -79,32 +83,28 @@ def server(tmp_path_factory):
         image_token_index=tiny.VOCABULARY,
     )
     hf.set_seed(0)
-    hf.LlavaForConditionalGeneration(config).save_pretrained(folder)
+    model = hf.LlavaForConditionalGeneration(config).eval()
     pictures = hf.CLIPImageProcessorPil(size={"shortest_edge": 14}, crop_size=14)
-    hf.LlavaProcessor(
+    processor = hf.LlavaProcessor(
         pictures, tokenizer, 7, "default", TEMPLATE, num_additional_image_tokens=1
-    ).save_pretrained(folder)
-    loader, calls = _server.TreeLoader("cpu", "float32", None, False), []
-    model, processor = loader.load_model_and_processor(folder)
+    )
+    processor.video_processor = processor.audio_processor = None  # so that those parts are read
+    calls, hosts = [], []
+    with hosted(model, processor, media_hosts=hosts) as host:
+        scheduler = host.service.model.scheduler
 
-    async def run_here(_, method, args):
-        calls.append(args)
-        inputs, settings = args[0], {k: v for k, v in args[1].items() if v is not None}
-        hf.set_seed(settings.pop("seed", 0) % 2**32)
-        found = model.generate(**inputs, **settings, tokenizer=processor)
-        return found[0, inputs["input_ids"].shape[1] :].tolist()
+        def read(ids, key, settings):
+            kept = {k: v for k, v in settings.items() if k not in ("generator", "attention_mask")}
+            calls.append((kept | {"input_ids": torch.tensor([ids])}, kept))
+            return Scheduler.read(scheduler, ids, key, settings)
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(EngineClient, "start", lambda _: None)
-        patch.setattr(EngineClient, "_send_request", run_here)
-        manager, hosts = ModelManager(loader, force_model=folder), []
-        with TestClient(_server.build_app(manager, folder, hosts)) as client:
-            yield Client(client, calls, hosts, manager.get_engine(folder))
+        scheduler.read = read
+        yield Client(host.http, calls, hosts, processor)
 
 
 class Client:
-    def __init__(self, http, calls, hosts, engine):
-        self.http, self.calls, self.hosts, self.engine = http, calls, hosts, engine
+    def __init__(self, http, calls, hosts, processor):
+        self.http, self.calls, self.hosts, self.processor = http, calls, hosts, processor
 
     def post(self, route, fields):
         body = json.dumps(PROMPTS[route] | fields)
@@ -130,7 +130,7 @@ def said(*parts):
 
 
 def test_only_the_listed_routes_are_served(server):
-    assert {route.path for route in server.http.app.routes} == {*PROMPTS, "/v1/models", "/health"}
+    assert server.http.get("/docs").status_code == 404
     answer = server.http.post("/reset")
     assert (answer.status_code, answer.json()["error"]["message"]) == (404, "Not Found")
     assert server.http.get("/health").json() == {"status": "ok"}
@@ -156,16 +156,25 @@ BAD_SETTINGS = {
     "repetition_penalty": [0, 1e-60],
     "max_new_tokens": [0, 1e300],
     "min_new_tokens": [-1],
-    "stop_strings": [3, [3], ["abcdefgh" * 17], ["a"] * 17, ["a" * 100, "b"]],
+    "stop_strings": [3, [3], ["abcdefgh" * 17], ["a"] * 17],
 }
 BAD_FIELDS = {
     "generation_config": [{}, "[]", "{", "[" * 100_000],
     "seed": [2**64, "1"],
     "max_tokens": [0, "many"],
-    "frequency_penalty": [-1],
+    "frequency_penalty": [-3],
+    "n": [0, 17],
+    "top_logprobs": [21, 3],
+    "tool_choice": ["any", "required", {"type": "custom"}, {"type": "function", "function": 3}],
+    "response_format": ["json", {"type": "xml"}, {"type": "json_schema"}, {"type": "json_object"}],
+    "prediction": ["a", {"type": "content"}, {"type": "content", "content": "a" * 99}],
+    "functions": [[]],
+    "modalities": [["audio"]],
+    "reasoning_effort": ["high"],
+    "web_search_options": [{}],
     "logit_bias": [[], {"-1": 1}, {"25": 1}, {"1": "1"}, {"1": float("inf")}],
     "stream_options": [1],
-    "tools": ["all", [1]],
+    "tools": ["all", [1], [{"type": "web_search"}], [{"type": "function", "name": "f"}]],
     "chat_template_kwargs": [[]],
     "messages": [None, 3, [], [3], [{}], said({}), said({"type": "text", "text": "\ud800"})],
 }
@@ -192,7 +201,32 @@ def test_a_value_of_the_wrong_type_or_range_is_named(server):
 @pytest.mark.filterwarnings("ignore:Unfeasible length")
 def test_the_listed_settings_work_at_the_ends_of_their_ranges(server, settings):
     settings = settings | {"do_sample": True}
-    assert server.accepts(generation_config=json.dumps(settings))[1].items() >= settings.items()
+    found = server.accepts(generation_config=json.dumps(settings))[1]
+    assert found.items() >= {k: v for k, v in settings.items() if k != "stop_strings"}.items()
+
+
+def test_every_field_of_openais_is_honoured_refused_or_cannot_change_an_answer(server):
+    harmless = {"user", "metadata", "store", "service_tier", "safety_identifier", "max_tool_calls"}
+    kinds = {
+        CHAT: openai.types.chat.completion_create_params.CompletionCreateParamsStreaming,
+        COMPLETIONS: openai.types.completion_create_params.CompletionCreateParamsStreaming,
+        RESPONSES: openai.types.responses.response_create_params.ResponseCreateParamsStreaming,
+    }
+    for route, kind in kinds.items():
+        for name in kind.__annotations__:
+            if name in harmless or name.startswith("prompt_cache"):
+                server.accepts(route, **{name: "x"})
+            else:
+                assert server.refuses(route, **{name: [-7]})["param"].startswith(name)
+
+
+def test_a_text_model_refuses_media_and_a_large_body():
+    with hosted(chat_model()) as host:
+        with pytest.raises(openai.BadRequestError, match="takes no image"):
+            host.chat(said(image(as_url(png("red")))))
+        body, headers = b" " * 50_000_000, {"content-type": "application/json"}
+        for content in body, iter([body]):  # The second states no length.
+            assert host.http.post(CHAT, content=content, headers=headers).status_code == 413
 
 
 def test_openais_fields_are_used_or_left_out(server):
@@ -203,7 +237,7 @@ def test_openais_fields_are_used_or_left_out(server):
     assert server.accepts(generation_config=tiny_heat)[1]["do_sample"] is False
 
 
-def test_a_request_is_bounded(server, monkeypatch):
+def test_a_request_is_bounded(server):
     answer = server.post(COMPLETIONS, {"max_tokens": 10**12}).json()
     assert answer["usage"]["total_tokens"] == CONTEXT
     assert answer["choices"][0]["finish_reason"] == "length"
@@ -213,8 +247,6 @@ def test_a_request_is_bounded(server, monkeypatch):
     assert "pixels" in server.refuses(messages=said(huge, huge))["message"]
     assert "files" in server.refuses(messages=said(*[image(as_url(png(0)))] * 65))["message"]
     assert server.http.post(CHAT, content=json.dumps(PROMPTS[CHAT])).status_code == 400
-    monkeypatch.setattr(_server, "MOST_BODY_BYTES", 10)
-    assert server.post(CHAT, {}).status_code == 413
 
 
 def test_template_keywords_set_variables_alone(server):
@@ -295,7 +327,7 @@ def test_an_allowed_host_is_fetched_from_and_may_redirect_only_to_itself(
 
 def test_sounds_and_videos_reach_their_loaders_as_the_clients_bytes(server, monkeypatch):
     sound, video, seen = b"RIFF0000WAVE", b"0000ftypisom", []
-    render = server.engine.processor.apply_chat_template
+    render = server.processor.apply_chat_template
 
     def note(messages, **_):
         first, second = (part["url"] for part in messages[0]["content"])
@@ -303,7 +335,7 @@ def test_sounds_and_videos_reach_their_loaders_as_the_clients_bytes(server, monk
         return render(said({"type": "text", "text": "a"}), tokenize=True, return_dict=True,
                       return_tensors="pt")  # fmt: skip
 
-    monkeypatch.setattr(server.engine.processor, "apply_chat_template", note)
+    monkeypatch.setattr(server.processor, "apply_chat_template", note)
     encoded = b64encode(sound).decode()
     spoken = {"type": "input_audio", "input_audio": {"data": encoded, "format": "wav"}}
     server.accepts(messages=said(spoken, {"type": "video_url", "video_url": as_url(video)}))
@@ -313,29 +345,33 @@ def test_sounds_and_videos_reach_their_loaders_as_the_clients_bytes(server, monk
     assert server.refuses(messages=said(playlist))["param"] == "messages[0].content[0].video_url"
 
 
-def test_an_upload_cannot_be_taken_for_a_path(monkeypatch):
-    def processor(sound, **_):
-        return {"sound": sound}
-
-    processor.feature_extractor = SimpleNamespace(sampling_rate=16_000)
-    monkeypatch.setattr(_server, "load_audio", lambda source, **_: source)
-    found = _server._Transcriptions._prepare_audio_inputs(b"\xff\xfb\xda", processor)
-    assert found == {"sound": "data:audio/mp3;base64,//va"}
-
-
-def test_tool_calls_and_reasoning_still_reach_the_template(server):
-    call = {"name": "f", "arguments": "{}"}
-    user = {"role": "user", "content": "a"}
-    calling = {"role": "assistant", "content": None, "tool_calls": [{"function": call}]}
-    chat = [user, calling, {"role": "tool", "tool_call_id": "1", "content": "b"}]
-    items = [
-        user,
-        {"type": "reasoning", "summary": [], "content": [{"text": "c"}]},
-        {"type": "function_call", "call_id": "1", **call},
-        {"type": "function_call_output", "call_id": "1", "output": "b"},
-    ]
-    tools = [{"type": "function", "name": "f"}]
-    for route, fields in (CHAT, {"messages": chat}), (RESPONSES, {"input": items}):
-        assert server.accepts(route, tools=tools, **fields)[0]["input_ids"].tolist() == [[0, 1]]
-    calling["tool_calls"] = [{}]
-    server.refuses(messages=chat)
+def test_a_sound_is_transcribed_and_never_taken_for_a_path(monkeypatch):
+    sizes = {
+        "d_model": 16,
+        "num_mel_bins": 8,
+        "max_source_positions": 50,
+        "max_target_positions": 12,
+    }
+    sizes |= {
+        f"{side}_{name}": 2
+        for side in ("encoder", "decoder")
+        for name in ("layers", "attention_heads")
+    }
+    ids = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 23, "decoder_start_token_id": 1}
+    hf.set_seed(0)
+    config = hf.WhisperConfig(vocab_size=24, begin_suppress_tokens=None, **sizes, **ids)
+    model = hf.WhisperForConditionalGeneration(config).eval()
+    model.generation_config.max_length = 10
+    processor = hf.WhisperProcessor(hf.WhisperFeatureExtractor(8, chunk_length=1), tiny.tokenizer())
+    sound, sources = np.sin(np.arange(8000.0)), []
+    tokens = model.generate(**processor(sound, sampling_rate=16_000, return_tensors="pt"))
+    expected = processor.tokenizer.decode(tokens[0])
+    monkeypatch.setattr(
+        _transcriptions, "load_audio", lambda url, **_: sources.append(url) or sound
+    )
+    with hosted(model, processor) as host:
+        ask = partial(host.client.audio.transcriptions.create, model="m", file=b"\xff\xfb\xda")
+        assert ask().text == [*ask(stream=True)][-1].text == expected != ""
+        with pytest.raises(openai.BadRequestError, match="prompt is not supported"):
+            ask(prompt="names")
+    assert sources == ["data:audio/mp3;base64,//va"] * 2

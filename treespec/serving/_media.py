@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 from urllib.request import HTTPRedirectHandler, Request, build_opener
 
 # For all the media of one request.
-MOST_BYTES = 2**26
+MOST_BYTES = 2**25
 MOST_PIXELS = 2**26
 MOST_FILES = 64
 MOST_SECONDS = 30

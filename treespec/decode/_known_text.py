@@ -1,0 +1,89 @@
+"""Drafts from what is already known of an answer: its prediction, and its grammar."""
+
+import heapq
+import math
+from collections import defaultdict
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+
+from treespec.decode._candidates import Candidates, Source
+from treespec.decode._grammar import GrammarState
+from treespec.decode._prediction import Place
+from treespec.decode._request import Request
+
+LEAST_CHANCE = 0.02  # A less likely path is not worth the time that its grammar takes.
+Guesses = dict[int, tuple[float, int]]  # by token: its chance, and its `Source`
+
+
+class _Node(NamedTuple):
+    """Where a path has got to. Each is None if the path has left it, or the request has none."""
+
+    drafted_row: int | None
+    place: Place | None
+    state: GrammarState | None
+
+
+def add_known_text(candidates: Candidates, request: Request, nodes: int) -> None:
+    """Grows the request's tree again, likeliest paths first, from the drafter's guesses and those
+    of its prediction and grammar. A token that the grammar forbids gets no row.
+    """
+    arrays: tuple[np.ndarray, ...] = candidates
+    own = [each[request.slot] for each in arrays]
+    drafted: defaultdict[int | None, Guesses] = defaultdict(dict)  # by the parent's row
+    drafted_rows: dict[tuple[int | None, int], int] = {}  # by the parent's row, and the token
+    for row, (token, parent, logprob, source) in enumerate(
+        zip(*(each.tolist() for each in own), strict=True)
+    ):
+        if parent < row and logprob <= 0:
+            drafted[parent][token], drafted_rows[parent, token] = (math.exp(logprob), source), row
+
+    grammar, prediction = request.grammar, request.prediction
+    root = _Node(
+        0,
+        prediction.place_after(request.tokens) if prediction else None,
+        grammar.state_after(request.tokens) if grammar else None,
+    )
+    path_nodes, order = [root], count()
+    frontier: list[tuple[float, int, int, int, float, int, bool]] = []
+    candidates.parents[request.slot] = np.arange(len(own[0]))  # Such a row is no node.
+    path_chance = 1.0
+    for row in range(1, 1 + nodes):
+        node = path_nodes[-1]
+        guesses = drafted[node.drafted_row]
+        if grammar and node.state:
+            guesses = _joined(guesses, grammar.guesses(node.state), Source.GRAMMAR)
+        predicted = prediction.guesses(node.place) if prediction and node.place else {}
+        guesses = _joined(guesses, predicted, Source.PREDICTION)
+        for token, (chance, source) in _allowed(guesses, node.state).items():
+            if path_chance * chance >= LEAST_CHANCE:
+                entry = next(order), row - 1, token, chance, source, token in predicted
+                heapq.heappush(frontier, (-path_chance * chance, *entry))
+        if not frontier:
+            break
+        negated, _, parent, token, chance, source, is_predicted = heapq.heappop(frontier)
+        for each, value in zip(own, (token, parent, math.log(chance), source), strict=True):
+            each[row] = value
+        path_chance, (drafted_row, place, state) = -negated, path_nodes[parent]
+        place = Place(place.at + 1, place.matched + 1) if place and is_predicted else None
+        path_nodes.append(
+            _Node(drafted_rows.get((drafted_row, token)), place, state and state.after(token))
+        )
+
+
+def _joined(guesses: Guesses, known: dict[int, float], source: Source) -> Guesses:
+    """The known tokens keep their chances, and the earlier guesses share what is left."""
+    left = max(0.0, 1 - sum(known.values()))
+    joined = {token: (left * chance, own) for token, (chance, own) in guesses.items()}
+    for token, chance in known.items():
+        joined[token] = min(1.0, chance + joined.get(token, (0, 0))[0]), source
+    return joined
+
+
+def _allowed(guesses: Guesses, state: GrammarState | None) -> Guesses:
+    if state is None:
+        return guesses
+    if len(state.few_tokens) == 1:
+        return {state.few_tokens[0]: (1.0, Source.FORCED)}
+    return {token: guess for token, guess in guesses.items() if state.allows(token)}

@@ -1,0 +1,254 @@
+"""The inside of an engine: requests wait, are read in chunks, and share the steps."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Hashable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from threading import RLock
+from typing import Any
+
+import torch
+
+from treespec.core._checks import checked_integer
+from treespec.decode._batch import Batch
+from treespec.decode._protocols import Output
+from treespec.decode._request import Request, fail
+from treespec.drafters._drafters import Merged
+from treespec.drafters._protocol import Drafting
+from treespec.hf._call import Call
+from treespec.hf._generate import more_compilations
+from treespec.hf._jobs import Job, SharedPrefill, read_job
+from treespec.hf._options import check_names, read_options
+from treespec.hf._prefixes import Prefixes
+from treespec.targets._fingerprint import checksum, fingerprint
+from treespec.targets._models import device_of, position_limit
+from treespec.targets._row_inputs import read_row_inputs
+from treespec.targets._tree import TreeTarget
+from treespec.targets._wrappers import unwrapped
+from treespec.targets.exactness._method import reads_prompts_in_parts
+from treespec.targets.exactness._obstacles import rope_switches
+from treespec.targets.exactness._quantised import has_observers
+from treespec.targets.exactness._refusals import check_model
+
+CPU_CHUNK, ACCELERATOR_CHUNK = 128, 1024  # the prompt tokens that are read between two steps
+
+
+@dataclass
+class _PrivateLookup:
+    """Each request gets a drafter of its own, so its speed says nothing of the others' text."""
+
+    shape: Any = None
+
+    def start(self, prompt: list[int]) -> Drafting:
+        return Merged(self.shape).start(prompt)
+
+
+class Scheduler:
+    def __init__(
+        self,
+        model: Any,
+        max_batch: int,
+        max_length: int | None,
+        options: dict[str, Any],
+        *,
+        weights_may_change: bool = False,
+        is_streamed: bool = True,
+    ) -> None:
+        """`Engine` describes the arguments and the methods that it shares with this class.
+
+        Where nothing `is_streamed`, full slots matter more than short pauses.
+        """
+        self._wrapper, self._model = model, unwrapped(model)
+        check_model(self._model)
+        check_names("Engine", options, left_out="seed")
+        self._size = checked_integer(max_batch, "max_batch", 1, 2**16)
+        self._max_length = position_limit(self._model)
+        if max_length is not None:
+            self._max_length = checked_integer(max_length, "max_length", 2, self._max_length)
+        self._options = read_options(self._model, new_lookup=_PrivateLookup, **options)
+        self._chunk = CPU_CHUNK if device_of(self._model).type == "cpu" else ACCELERATOR_CHUNK
+        self._chunk *= 1 if is_streamed else 8
+        self._checksum: Callable[[Any], Hashable] = checksum if weights_may_change else id
+        self._jobs: dict[Request, Job] = {}  # all whose end has not been reported
+        self._waiting: deque[Job] = deque()
+        self._aborted: deque[Request] = deque()
+        self._active: list[Job] = []
+        # The one job that is being read, or that decodes on its own. It advances once a step.
+        self._current: tuple[Job, Generator[None]] | None = None
+        self._batch: Batch | None = None
+        self._setup: tuple[Any, ...] = (None,)  # what the batch was made for
+        self._known: dict[Hashable, Any] = {}  # the last request's method, which is slow to find
+        self._lease, self._lock, self._prefixes = ExitStack(), RLock(), Prefixes()
+
+    def read(self, ids: Any, cache_key: Hashable, settings: dict[str, Any]) -> Job:
+        return read_job(self._wrapper, ids, cache_key, settings, self._max_length)
+
+    def queue(self, jobs: list[Job]) -> None:
+        """Several jobs must have the same prompt, which is then read once."""
+        shared = SharedPrefill() if len(jobs) > 1 else None
+        for job in jobs:
+            job.shared, self._jobs[job.request] = shared, job
+        self._waiting.extend(jobs)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
+    def abort(self, request: Request) -> None:
+        if request in self._jobs:
+            self._aborted.append(request)
+        elif getattr(request, "finish_reason", None) is None:
+            raise ValueError(f"{request!r:.80} is not a request of this engine")
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._jobs)
+
+    @torch.inference_mode(False)  # A cache made in that mode could not be written outside it.
+    @torch.no_grad()
+    def step(self) -> list[Request]:
+        with self._lock, more_compilations(self._model):
+            self._take_aborts()
+            self._admit()
+            if self._batch is not None and self._batch.busy:
+                try:
+                    self._batch.step()
+                except BaseException as error:
+                    self._give_up(error)
+            return self._report()
+
+    def _take_aborts(self) -> None:
+        while self._aborted:
+            if (job := self._jobs.get(self._aborted.popleft())) is not None:
+                job.request.end("abort")
+                self._active += [job] * (job not in self._active)
+        self._release()
+
+    def _release(self) -> None:
+        if self._batch is not None:
+            self._batch.release()
+        if self._current is not None and self._current[0].request.finish_reason:
+            self._current[1].close()
+            self._current = None
+
+    def _admit(self) -> None:
+        self._tokens_to_read = self._chunk
+        while self._current or (self._waiting and self._tokens_to_read > 0 and self._free_slots()):
+            if self._current is None:
+                if (job := self._waiting.popleft()).request.finish_reason:  # It was aborted.
+                    continue
+                self._active.append(job)
+                self._current = job, self._serve(job)
+            try:
+                next(self._current[1])
+                return
+            except StopIteration:
+                self._current = None
+            except BaseException as error:
+                self._current[0].request.end("error", error)
+                self._current = None
+                if not isinstance(error, Exception):
+                    raise
+
+    def _free_slots(self) -> list[int]:
+        held = self._batch.slots.requests if self._batch else [None] * self._size
+        return [slot for slot, request in enumerate(held) if request is None]
+
+    def _serve(self, job: Job) -> Generator[None]:
+        """Reads the prompt, and then puts the request in a slot, or else decodes it on its own."""
+        steps, model = job.take_steps(), fingerprint(self._model)
+        shared, job.shared = job.shared, None
+        kind = model, steps.mask is None, has_observers(self._model)
+        call = Call(steps, job.rules.max_length, self._options, self._known.get(kind))
+        self._known = {kind: (call.best, call.kernels)}
+        can_share = not self._options.has_users_batch_drafter
+        in_parts = can_share and reads_prompts_in_parts(call.steps, call.best, job.rules.max_length)
+        weights = self._checksum(self._model) if in_parts and job.cache_key is not None else None
+        if shared is not None and shared.steps is not None and shared.output is not None:
+            call.steps, output, memory = shared.steps.fork(), shared.output, shared.memory
+        else:
+            if in_parts:
+                reusable = weights if model == self._setup[0] else None
+                output, memory = yield from self._read_in_parts(job, call, reusable)
+            else:
+                (output, memory), self._tokens_to_read = call.read_prompts(), 0
+            if shared is not None:
+                shared.steps, shared.output, shared.memory = steps.fork(), output, memory
+        call.end_prefill(output, memory)
+        del shared, output, memory  # This generator may last as long as the request.
+        if not (can_share and call.phase.is_all_trees):
+            yield from call.decode([job.request], None)
+            return
+
+        inputs = read_row_inputs(call.steps).without_media()
+        # Long RoPE takes its frequencies from the furthest position in a pass.
+        root = int(call.steps.last_positions()[0]) + 1
+        sides = [root >= switch for _, switch in rope_switches(self._model)]
+        setup = model, call.phase.method.attention, inputs.kind, sides
+        while self._batch is not None and setup != self._setup and self._batch.busy:
+            yield  # Its rows could not share a pass with theirs.
+        try:
+            if self._batch is None or setup != self._setup:
+                self.close()
+                self._batch = call.open(
+                    self._lease, self._size, inputs, self._max_length, closed=False
+                )
+                self._setup = setup
+            slot, target = self._prefixes.best_slot(job, self._free_slots()), self._batch.target
+            assert isinstance(target, TreeTarget)
+            loan = target.admit(slice(slot, slot + 1), call.steps.cache, call.length, inputs)
+            self._prefixes.put(slot, job, loan, weights)
+            self._batch.watch.restart()
+            loan.take()
+            self._batch.add(slot, [job.request], call.take_prefill())
+        except BaseException as error:
+            job.request.end("error", error)
+            self._give_up(error)
+
+    def _read_in_parts(
+        self, job: Job, call: Call, weights: Hashable
+    ) -> Generator[None, None, tuple[Output, Any]]:
+        steps, start, memory = call.steps, 0, None
+        outputs: list[Output] = []
+        if weights is not None and self._batch is not None:
+            found = self._prefixes.longest(
+                job, weights, self._batch.committed, call.head is not None
+            )
+            if found is not None:
+                loan, start = found
+                steps.inputs[steps.keyword] = loan.prefix(start)
+                memory, job.request.cached_tokens = self._batch.drafts.memory(loan.own), start
+        while start < (length := steps.text.shape[1]):
+            if outputs:
+                call.watch.lap("prefill")
+                yield
+                call.watch.restart()
+            end = min(length, max(start + self._chunk, job.media_end))
+            with call.attention():
+                outputs.append(steps.prefill_part(start, end))
+            self._tokens_to_read, start = self._tokens_to_read - (end - start), end
+        states = zip(*(each.hidden_states for each in outputs), strict=True)
+        return Output(outputs[-1].logits, tuple(torch.cat(s, 1) for s in states)), memory
+
+    def _give_up(self, error: BaseException) -> None:
+        """The slots are shared, so a failure in them ends all requests there. Others still run."""
+        if self._batch is not None:
+            fail(self._batch.slots.running(), error)
+            self._batch.slots.workspace.budget = 0
+        self.close()
+        if not isinstance(error, Exception):
+            raise error
+
+    def close(self) -> None:
+        """Gives the buffers and graphs back to the model."""
+        self._batch, self._prefixes = None, Prefixes()
+        self._lease.close()
+
+    def _report(self) -> list[Request]:
+        news = [job for job in self._active if job.report()]
+        self._release()
+        self._active = [job for job in self._active if not job.request.finish_reason]
+        for job in news:
+            if job.request.finish_reason:
+                del self._jobs[job.request]
+        return [job.request for job in news]

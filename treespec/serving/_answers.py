@@ -1,0 +1,175 @@
+"""Answering a checked request: from the queue, through the engine, to the deltas of its choices."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from transformers.cli.serving.utils import ToolCall
+
+from treespec.decode._request import Request
+from treespec.serving._choices import Choice, Delta, common_tokens
+from treespec.serving._conversations import Conversations, Transcript
+from treespec.serving._metrics import Metrics
+from treespec.serving._model import Prepared, ServedModel, logger
+from treespec.serving._parsing import AnswerError, Piece, TemplateParser
+from treespec.serving._requests import Query
+from treespec.serving._runner import Runner
+
+
+class Usage(NamedTuple):
+    """In tokens, over all choices."""
+
+    prompt: int
+    cached: int
+    generated: int
+    reasoning: int
+    predicted: int  # Those of the prediction that are in the answer.
+    mispredicted: int
+
+
+class Service:
+    """What all requests share."""
+
+    def __init__(self, model: ServedModel, conversations: Conversations) -> None:
+        self.model, self.conversations, self.runner = model, conversations, Runner(model.scheduler)
+        self.metrics, self.preparing = Metrics(self.runner), ThreadPoolExecutor(1)
+
+    @asynccontextmanager
+    async def answer(self, query: Query, key: int, arrival: float) -> AsyncIterator["Answer"]:
+        """`key` numbers the client's API key. Leaving the context stops any decoding."""
+        loop = asyncio.get_running_loop()
+        prepared, transcript = await loop.run_in_executor(
+            self.preparing, lambda: (self.model.prepare(query), Transcript(key, query))
+        )
+        answer = Answer(self, query, prepared, transcript, arrival)
+        try:
+            answer.start()
+            yield answer
+        finally:
+            answer.close()
+
+
+class Answer:
+    def __init__(
+        self,
+        service: Service,
+        query: Query,
+        prepared: Prepared,
+        transcript: Transcript,
+        arrival: float,
+    ) -> None:
+        self.query, self.name = query, service.model.served.name
+        self.id, self.created = uuid.uuid4().hex, int(time.time())
+        self._service, self._prepared, self._transcript = service, prepared, transcript
+        self._arrival, self._loop = arrival, asyncio.get_running_loop()
+        self._news: asyncio.Queue[tuple[Request, int, str | None]] = asyncio.Queue()
+        pairs = enumerate(zip(prepared.requests, prepared.parsers, strict=True))
+        token_bytes = service.model.grammars.token_bytes
+        self._choices = {r: Choice(at, r, query, parser, token_bytes) for at, (r, parser) in pairs}
+
+    def start(self) -> None:
+        service, prepared = self._service, self._prepared
+        if prepared.jobs:
+            service.conversations.give_keys(self._transcript, prepared.jobs)
+            service.runner.start(prepared.jobs, self._listen)
+        for request, keywords in zip(prepared.requests, prepared.plain_calls, strict=False):
+            done = service.runner.call(partial(service.model.decode_plainly, request, keywords))
+            done.add_done_callback(lambda _, own=request: self._listen(own))  # type: ignore[misc]
+
+    def _listen(self, request: Request) -> None:
+        """Runs on the model's thread, so it notes how far the request has got just now."""
+        news = request, len(request.tokens), request.finish_reason
+        if not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._news.put_nowait, news)
+
+    async def deltas(self) -> AsyncIterator[Delta]:
+        metrics, choices = self._service.metrics, self._choices.values()
+        while not all(each.whole.finish_reason for each in choices):
+            request, count, finish_reason = await self._news.get()
+            if (choice := self._choices[request]).whole.finish_reason:  # It has met a stop string.
+                continue
+            if finish_reason == "error":
+                logger.error("treespec: a request failed", exc_info=request.error)
+                raise AnswerError(f"decoding failed: {request.error}")
+            if not any(each.passes for each in choices):
+                metrics.first_token.observe(time.monotonic() - self._arrival)
+                metrics.prompt_tokens.inc(self._prepared.prompt_tokens)
+                metrics.cached_tokens.inc(request.cached_tokens)
+            metrics.tokens_per_pass.observe(count - choice.tokens)
+            metrics.generated_tokens.inc(count - choice.tokens)
+            delta = choice.read(count, finish_reason)
+            if isinstance(choice.parser, TemplateParser):
+                delta.pieces = [await self._made_strict(each) for each in delta.pieces]
+            choice.whole.extend(delta)
+            if delta.finish_reason:
+                self._finish(choice, delta.finish_reason)
+            if delta.pieces or delta.logprobs or delta.finish_reason:
+                yield delta
+
+    async def whole(self) -> list[Delta]:
+        async for _ in self.deltas():
+            pass
+        return [each.whole for each in self._choices.values()]
+
+    @property
+    def is_parsed(self) -> bool:
+        """Whether marks were taken out of the text, and so the spaces round them mean nothing."""
+        return isinstance(self._prepared.parsers[0], TemplateParser)
+
+    def usage(self) -> Usage:
+        choices, prediction = self._choices.values(), self._prepared.prediction
+        texts = [each.request.tokens[: each.tokens] for each in choices if prediction]
+        predicted = sum(common_tokens(prediction, each) for each in texts)
+        return Usage(
+            self._prepared.prompt_tokens,
+            max(each.request.cached_tokens for each in choices),
+            sum(each.tokens for each in choices),
+            sum(each.reasoning_tokens for each in choices),
+            predicted,
+            len(prediction) * len(choices) - predicted,
+        )
+
+    def close(self) -> None:
+        for choice in self._choices.values():
+            if not choice.whole.finish_reason:
+                self._finish(choice, "error" if choice.request.error else "abort")
+
+    def _finish(self, choice: Choice, reason: str) -> None:
+        service, jobs = self._service, self._prepared.jobs
+        if not jobs:
+            choice.request.end("abort")
+        elif choice.whole.finish_reason:
+            service.conversations.remember(self._transcript, jobs[choice.whole.index], choice.whole)
+        service.runner.abort(choice.request)
+        service.metrics.answers.labels(reason).inc()
+        logger.info(
+            "treespec: %d tokens in %d passes: %.2f tokens a pass, %.1f tokens a second (%s)",
+            choice.tokens,
+            choice.passes,
+            choice.tokens / max(1, choice.passes),
+            choice.tokens / (time.monotonic() - self._arrival),
+            reason,
+        )
+
+    async def _made_strict(self, piece: Piece) -> Piece:
+        """A model calls in its own format, which no grammar here describes. So if a call of a
+        `strict` tool breaks its schema, the call is decoded again under that schema.
+        """
+        service, grammars = self._service, self._prepared.strict_tools
+        if not isinstance(piece, ToolCall) or piece.name not in grammars:
+            return piece
+        if service.model.grammars.accepts(grammars[piece.name], piece.arguments):
+            return piece
+        tools = [each for each in self.query.tools if each["function"]["name"] == piece.name]
+        query = replace(self.query, required_tools=tools, choices=1, logprobs=None)
+        async with service.answer(query, self._transcript.key, time.monotonic()) as again:
+            (found,) = await again.whole()
+        if found.finish_reason != "tool_calls":
+            raise AnswerError(f"the model wrote no whole call of {piece.name} that fits its schema")
+        return found.calls[0]

@@ -1,0 +1,150 @@
+"""The HTTP layer: routes, keys and limits."""
+
+import asyncio
+import gc
+import hmac
+import signal
+import socket
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack
+from threading import Thread
+from typing import Annotated, Any
+
+import uvicorn
+from fastapi import Depends, FastAPI, Request
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse, Response
+from transformers.cli.serving.utils import CancelOnDisconnect, EventStream, RequestIdMiddleware
+
+from treespec.serving import _completions, _responses
+from treespec.serving._answers import Service
+from treespec.serving._checks import RequestError
+from treespec.serving._errors import describe
+from treespec.serving._media import MOST_BYTES
+from treespec.serving._parsing import AnswerError
+from treespec.serving._requests import CHAT, COMPLETIONS, RESPONSES, read_query
+from treespec.serving._transcriptions import transcribe
+
+BODY_SECONDS = 120
+FORMATS: dict[str, Any] = {
+    CHAT: _completions.ChatCompletion,
+    COMPLETIONS: _completions.Completion,
+    RESPONSES: _responses.Response,
+}
+
+
+def serve(app: FastAPI, service: Service, listener: socket.socket) -> None:
+    """Returns after a signal, when the requests in flight have their answers.
+
+    The model stays on this thread, which loaded it and so already has torch's helper threads.
+    """
+    server = uvicorn.Server(uvicorn.Config(app))
+
+    def run_server() -> None:
+        try:
+            server.run([listener])
+        finally:
+            service.runner.stop()
+
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, server.handle_exit)
+    gc.freeze()  # Or each full collection would walk the model, and pause every stream.
+    Thread(target=run_server, daemon=True).start()
+    service.runner.run()
+
+
+def build_app(service: Service, keys: Sequence[str], max_queue: int) -> FastAPI:
+    served, started, in_flight = service.model.served, int(time.time()), set[Request]()
+    # An escape in JSON takes up to three times a character's bytes.
+    most_bytes = 3 * served.most_text + (MOST_BYTES * 4 // 3 if served.media_kinds else 0)
+
+    async def key_number(request: Request) -> int:
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        matches = [hmac.compare_digest(given.encode("latin-1"), each.encode()) for each in keys]
+        if keys and not (scheme.lower() == "bearer" and any(matches)):
+            raise HTTPException(
+                401, "the API key is missing or wrong", {"WWW-Authenticate": "Bearer"}
+            )
+        return matches.index(True) if keys else 0
+
+    async def admitted(request: Request) -> AsyncIterator[AsyncExitStack]:
+        """A place in the queue. What joins the stack lasts until the response has been sent."""
+        if len(in_flight) >= service.model.max_batch + max_queue:
+            problem = f"the queue is full, with {max_queue} requests"
+            raise HTTPException(429, problem, {"Retry-After": "1"})
+        in_flight.add(request)
+        async with AsyncExitStack() as stack:
+            stack.callback(in_flight.remove, request)
+            yield stack
+
+    async def generate(
+        request: Request,
+        key: Annotated[int, Depends(key_number)],
+        stack: Annotated[AsyncExitStack, Depends(admitted)],
+    ) -> Response:
+        # A web page can post other types to a local server without the browser asking it first.
+        if not request.headers.get("content-type", "").lower().startswith("application/json"):
+            raise RequestError("Content-Type", "must be application/json")
+        route, arrival = request.scope["route"].path, time.monotonic()
+        query = await asyncio.to_thread(read_query, route, await _body(request, most_bytes), served)
+        reply = FORMATS[route](await stack.enter_async_context(service.answer(query, key, arrival)))
+        if query.given.get("stream"):
+            return EventStream(reply.events(), media_type="text/event-stream")
+        return JSONResponse(await reply.whole())
+
+    async def transcriptions(request: Request) -> Response:
+        body = await _body(request, most_bytes)
+
+        async def receive() -> dict[str, Any]:
+            return {"type": "http.request", "body": body}
+
+        async with Request(request.scope, receive).form() as form:
+            return await transcribe(service, dict(form))
+
+    async def models() -> Any:
+        found = {"id": served.name, "object": "model", "created": started, "owned_by": "treespec"}
+        return {"object": "list", "data": [found]}
+
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def health() -> Any:
+        return {"status": "ok"}
+
+    async def error_response(_: Request, error: Exception) -> Response:
+        status, found = describe(error)
+        service.metrics.errors.labels(status).inc()
+        return JSONResponse({"error": found}, status, getattr(error, "headers", None))
+
+    app, keyed = FastAPI(openapi_url=None), [Depends(key_number)]
+    for route in FORMATS:
+        app.post(route)(generate)
+    if hasattr(service.model.processor, "feature_extractor"):
+        app.post("/v1/audio/transcriptions", dependencies=[*keyed, Depends(admitted)])(
+            transcriptions
+        )
+    app.get("/v1/models", dependencies=keyed)(models)
+    app.get("/metrics", dependencies=keyed)(metrics)
+    app.get("/health")(health)
+    for kind in ValueError, HTTPException, AnswerError, Exception:
+        app.add_exception_handler(kind, error_response)
+    app.add_middleware(RequestIdMiddleware)
+    app.add_middleware(CancelOnDisconnect)
+    return app
+
+
+async def _body(request: Request, most: int) -> bytes:
+    body, too_large = bytearray(), f"a request may have at most {most} bytes"
+    if int(request.headers.get("content-length", 0)) > most:
+        raise HTTPException(413, too_large)
+    try:
+        async with asyncio.timeout(BODY_SECONDS):  # It holds a place in the queue meanwhile.
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > most:
+                    raise HTTPException(413, too_large)
+    except TimeoutError:
+        raise HTTPException(408, f"a request must arrive within {BODY_SECONDS} seconds") from None
+    return bytes(body)

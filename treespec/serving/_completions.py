@@ -1,0 +1,118 @@
+"""Answers as the chat and text completion APIs give them."""
+
+import json
+import uuid
+from collections import Counter
+from collections.abc import AsyncIterator
+from itertools import accumulate
+from typing import Any
+
+from treespec.serving._answers import Answer
+from treespec.serving._choices import Delta
+from treespec.serving._errors import describe
+from treespec.serving._parsing import AnswerError
+
+Json = dict[str, Any]
+
+
+def event(data: Json) -> str:
+    return f"data: {json.dumps(data)}\n\n"
+
+
+def call_id() -> str:
+    """Nine letters and digits, which Mistral's templates demand."""
+    return uuid.uuid4().hex[:9]
+
+
+class Completion:
+    """The text API. The chat API differs only in its choices."""
+
+    ID, WHOLE, CHUNK = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, answer: Answer) -> None:
+        self.answer, self.query = answer, answer.query
+        self._begun: set[int] = set()
+        self._counts: Counter[int] = Counter()  # by choice: the characters, or calls, so far
+
+    async def whole(self) -> Json:
+        choices = [self._choice(each, is_whole=True) for each in await self.answer.whole()]
+        return self._object(self.WHOLE, choices) | {"usage": self._usage()}
+
+    async def events(self) -> AsyncIterator[str]:
+        try:
+            async for delta in self.answer.deltas():
+                yield event(self._object(self.CHUNK, [self._choice(delta, is_whole=False)]))
+            if self.query.given.get("stream_options", {}).get("include_usage"):
+                yield event(self._object(self.CHUNK, []) | {"usage": self._usage()})
+        except AnswerError as error:
+            yield event({"error": describe(error)[1]})
+        yield "data: [DONE]\n\n"
+
+    def _object(self, kind: str, choices: list[Json]) -> Json:
+        answer = self.answer
+        found = {"id": f"{self.ID}-{answer.id}", "object": kind, "created": answer.created}
+        return found | {"model": answer.name, "choices": choices}
+
+    def _usage(self) -> Json:
+        usage = self.answer.usage()
+        return {
+            "prompt_tokens": usage.prompt,
+            "completion_tokens": usage.generated,
+            "total_tokens": usage.prompt + usage.generated,
+            "prompt_tokens_details": {"cached_tokens": usage.cached},
+            "completion_tokens_details": {
+                "reasoning_tokens": usage.reasoning,
+                "accepted_prediction_tokens": usage.predicted,
+                "rejected_prediction_tokens": usage.mispredicted,
+            },
+        }
+
+    def _choice(self, delta: Delta, *, is_whole: bool) -> Json:
+        found = self._content(delta, is_whole, delta.index not in self._begun)
+        self._begun.add(delta.index)
+        logprobs = None if self.query.logprobs is None else self._logprobs(delta)
+        return {
+            "index": delta.index,
+            **found,
+            "logprobs": logprobs,
+            "finish_reason": delta.finish_reason,
+        }
+
+    def _content(self, delta: Delta, is_whole: bool, is_first: bool) -> Json:
+        echo = self.query.prompt if is_first and self.query.given.get("echo") else ""
+        return {"text": f"{echo}{delta.text}"}
+
+    def _logprobs(self, delta: Delta) -> Json:
+        tokens, start = [each["token"] for each in delta.logprobs], len(self.query.prompt)
+        *offsets, end = accumulate(map(len, tokens), initial=start + self._counts[delta.index])
+        self._counts[delta.index] = end - start
+        return {
+            "tokens": tokens,
+            "token_logprobs": [each["logprob"] for each in delta.logprobs],
+            "top_logprobs": [
+                {one["token"]: one["logprob"] for one in [*each["top_logprobs"], each]}
+                for each in delta.logprobs
+            ],
+            "text_offset": offsets,
+        }
+
+
+class ChatCompletion(Completion):
+    ID, WHOLE, CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def _content(self, delta: Delta, is_whole: bool, is_first: bool) -> Json:
+        text, reasoning = delta.text, delta.reasoning
+        if is_whole and self.answer.is_parsed:
+            text, reasoning = text.strip(), reasoning.strip()
+        message: Json = {"role": "assistant", "content": ""} if is_first else {}
+        calls = [
+            {"id": call_id(), "type": "function", "function": vars(call)}
+            | ({} if is_whole else {"index": at})
+            for at, call in enumerate(delta.calls, self._counts[delta.index])
+        ]
+        self._counts[delta.index] += len(calls)
+        parts = {"content": text, "reasoning_content": reasoning, "tool_calls": calls}
+        return {"message" if is_whole else "delta": message | {k: v for k, v in parts.items() if v}}
+
+    def _logprobs(self, delta: Delta) -> Json:
+        return {"content": delta.logprobs, "refusal": None}

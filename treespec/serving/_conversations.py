@@ -1,0 +1,89 @@
+"""Which cached text a request may start from.
+
+A hit shows in `usage` and in the timing, and so tells a client that someone has sent that text.
+So a client may start only from text that it has shown it knows: an earlier turn, with its answer.
+"""
+
+import hashlib
+import json
+from collections import OrderedDict
+from itertools import count
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treespec.hf._jobs import Job
+from treespec.hf._prefixes import common_prefix
+from treespec.serving._choices import Delta
+from treespec.serving._messages import Message
+from treespec.serving._requests import Query
+
+
+class _Turn(NamedTuple):
+    # The API key's number, and one for each turn of the chat up to this one. It is the cache key.
+    lineage: tuple[int, ...]
+    text: np.ndarray  # its prompt and answer
+
+
+class Transcript:
+    """Digests of a request's messages."""
+
+    def __init__(self, key: int, query: Query) -> None:
+        self.key, self.is_chat, self._hash = (
+            key,
+            not isinstance(query.prompt, str),
+            hashlib.sha256(),
+        )
+        self.earlier: list[bytes] = []  # up to each of the assistant's messages
+        _add(self._hash, [key, query.tools, query.template_variables])
+        for message in () if isinstance(query.prompt, str) else query.prompt:
+            _add(self._hash, _essence(message))
+            if message["role"] == "assistant":
+                self.earlier.append(self._hash.digest())
+
+    def with_answer(self, answer: Delta) -> bytes:
+        own = self._hash.copy()
+        calls = [[each.name, json.loads(each.arguments)] for each in answer.calls]
+        _add(own, ["assistant", answer.text.strip(), [], calls])
+        return own.digest()
+
+
+class Conversations:
+    def __init__(self, capacity: int, *, shares_any_prefix: bool) -> None:
+        """It remembers the last `capacity` answers. With 0, only `shares_any_prefix` caches."""
+        self._capacity, self._shares_any_prefix = capacity, shares_any_prefix
+        self._turns: OrderedDict[bytes, _Turn] = OrderedDict()
+        self._numbers = count()
+
+    def give_keys(self, transcript: Transcript, jobs: list[Job]) -> None:
+        found = [self._turns[each] for each in transcript.earlier if each in self._turns]
+        earlier = found[-1] if found else _Turn((transcript.key,), np.zeros(0, np.int64))
+        lineage, known = earlier.lineage, common_prefix(earlier.text, jobs[0].prompt)
+        for job in jobs:
+            if self._shares_any_prefix:
+                job.cache_key = (transcript.key,)
+            elif self._capacity and transcript.is_chat:
+                job.cache_key = (*lineage, next(self._numbers))
+                # A later turn of the same chat holds the earlier one's text too.
+                job.may_reuse = lambda key: known * (key[: len(lineage)] == lineage)
+
+    def remember(self, transcript: Transcript, job: Job, answer: Delta) -> None:
+        is_cut_call = answer.calls and answer.finish_reason == "length"
+        if job.may_reuse is not None and isinstance(job.cache_key, tuple) and not is_cut_call:
+            digest = transcript.with_answer(answer)
+            self._turns.pop(digest, None)
+            self._turns[digest] = _Turn(job.cache_key, job.text())
+            if len(self._turns) > self._capacity:
+                self._turns.popitem(last=False)
+
+
+def _essence(message: Message) -> list[Any]:
+    """What stays the same when a client sends an answer back."""
+    text = "".join(part.get("text", "") for part in message["content"]).strip()
+    media = [part["url"] for part in message["content"] if "url" in part]
+    functions = [each["function"] for each in message.get("tool_calls", ())]
+    return [message["role"], text, media, [[f["name"], f["arguments"]] for f in functions]]
+
+
+def _add(digest: Any, value: Any) -> None:
+    digest.update(json.dumps(value, sort_keys=True).encode())

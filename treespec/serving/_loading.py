@@ -1,0 +1,20 @@
+"""Loading a model to serve, by the names that transformers' own server takes."""
+
+from typing import Any
+
+from transformers.cli.serving.model_manager import ModelLoader
+
+from treespec import drafters, hf
+
+
+def load(
+    name: str, device: str, dtype: str, head: str | None, learns: bool
+) -> tuple[Any, Any, Any]:
+    """The model, its processor and its drafter. With `learns`, all requests share one lookup."""
+    try:
+        model, processor = ModelLoader(device=device, dtype=dtype).load_model_and_processor(name)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"cannot load the model {name}: {error}") from error
+    lookup = drafters.Merged() if learns else None
+    drafter = lookup if head is None else hf.load_drafter(head, model, lookup=lookup or True)
+    return model, processor, drafter

@@ -1,0 +1,216 @@
+"""The served model, and preparing a checked request for it."""
+
+import logging
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import LogitsProcessor
+
+from treespec import hf
+from treespec.decode._request import Request, Sampling
+from treespec.hf._jobs import Job
+from treespec.hf._scheduler import Scheduler
+from treespec.serving._checks import RequestError
+from treespec.serving._grammars import Grammars
+from treespec.serving._parsing import (
+    GrammarParser,
+    Parser,
+    TemplateParser,
+    TextParser,
+    response_template,
+)
+from treespec.serving._prompts import encode, media_kinds, template_names, tokenizer_of
+from treespec.serving._requests import Query, Served
+from treespec.targets._models import position_limit, text_config
+from treespec.targets.exactness._refusals import Refusal
+
+logger = logging.getLogger("treespec.serving")
+LONGEST_CONTEXT = 2**20  # for a model whose config gives none
+DEFAULT_NEW_TOKENS = 1024
+
+
+@dataclass
+class Prepared:
+    """A request that is ready to be decoded. The lists have an entry for each choice."""
+
+    prompt_tokens: int
+    prediction: list[int]
+    strict_tools: dict[str, Any]  # by name, the grammar of their arguments
+    parsers: list[Parser]
+    requests: list[Request]
+    jobs: list[Job]  # for the engine
+    plain_calls: list[dict[str, Any]]  # the keywords for `decode_plainly`, where there is no engine
+
+
+class ServedModel:
+    def __init__(
+        self,
+        model: Any,
+        processor: Any,
+        *,
+        name: str,
+        drafter: Any = None,
+        max_batch: int = 8,
+        max_length: int | None = None,
+        media_hosts: Collection[str] = (),
+    ) -> None:
+        self.model, self.processor, self.max_batch = (
+            hf.enable(model, drafter=drafter),
+            processor,
+            max_batch,
+        )
+        self.tokenizer, limit = tokenizer_of(processor), min(position_limit(model), LONGEST_CONTEXT)
+        if not 2 <= (context := limit if max_length is None else max_length) <= limit:
+            raise ValueError(f"--max-length must be in 2..{limit} for this model, got {context}")
+        ends = model.generation_config.eos_token_id
+        self.end_tokens = [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
+        vocabulary, kinds = text_config(model).vocab_size, media_kinds(processor)
+        self.served = Served(
+            name, context, vocabulary, *template_names(processor), kinds, media_hosts
+        )
+        self.grammars = Grammars(self.tokenizer, vocabulary, self.end_tokens)
+        self.scheduler: Scheduler | None = None
+        try:
+            if not model.config.is_encoder_decoder:
+                self.scheduler = self._warm(
+                    Scheduler(model, max_batch, context, {"drafter": drafter})
+                )
+        except Refusal as refusal:
+            logger.warning("treespec: requests are decoded plainly, one at a time, as %s", refusal)
+
+    def _warm(self, scheduler: Scheduler) -> Scheduler:
+        """The first request finds out which method is exact, and shows a model that cannot run."""
+        job = scheduler.read([0], None, {"max_new_tokens": 2, "tokenizer": self.tokenizer})
+        scheduler.queue([job])
+        while scheduler.busy:
+            scheduler.step()
+        if job.request.error is not None:
+            raise job.request.error
+        return scheduler
+
+    def prepare(self, query: Query) -> Prepared:
+        """A tokenizer is not safe for two threads, so only one at a time may call this."""
+        inputs = encode(self.processor, query)
+        ids, context = inputs.pop("input_ids")[0].tolist(), self.served.context
+        if not 0 < len(ids) < context:
+            raise RequestError(
+                query.prompt_field, f"must have 1 to {context - 1} tokens, got {len(ids)}"
+            )
+        device = self.model.device
+        keywords: dict[str, Any] = {
+            k: v.to(device) if isinstance(v, Tensor) else v for k, v in inputs.items()
+        }
+        keywords |= self._settings(query, len(ids))
+        grammar, parsers = self._grammar_and_parsers(query, ids)
+        strict = [each for each in query.tools if each["function"].get("strict")]
+        prediction = self.tokenizer.encode(
+            query.given.get("prediction", ""), add_special_tokens=False
+        )
+        if len(prediction) > context:
+            raise RequestError("prediction", f"must have at most {context} tokens")
+        strict_tools = {
+            each["function"]["name"]: self.grammars.for_arguments(each) for each in strict
+        }
+        prepared = Prepared(len(ids), prediction, strict_tools, parsers, [], [], [])
+
+        seed = query.given.get("seed")
+        for at in range(query.choices):
+            generator = torch.Generator(device)
+            generator.manual_seed(generator.seed() if seed is None else (seed + at) % 2**64)
+            if self.scheduler is not None:
+                own = {"generator": generator, "logprobs": query.logprobs}
+                own |= {"prediction": prediction, "grammar": grammar}
+                prepared.jobs.append(self.scheduler.read(ids, None, keywords | own))
+                prepared.requests.append(prepared.jobs[-1].request)
+            else:
+                _refuse_for_plain_decoding(query)
+                limit, ends = keywords["max_new_tokens"], {*self.end_tokens}
+                prepared.requests.append(
+                    Request(
+                        prompt=ids,
+                        limit=limit,
+                        end_tokens=ends,
+                        sampling=Sampling(generator=generator),
+                    )
+                )
+                prepared.plain_calls.append(keywords)
+        return prepared
+
+    def decode_plainly(self, request: Request, keywords: dict[str, Any]) -> None:
+        """For a model that the engine cannot take. It stops early if the request is ended."""
+        model, generator = self.model, request.sampling.generator
+        assert generator is not None
+        torch.manual_seed(generator.initial_seed())
+
+        def is_aborted(input_ids: Tensor, *_: Any, **__: Any) -> Tensor:
+            return input_ids.new_full(
+                [len(input_ids)], bool(request.finish_reason), dtype=torch.bool
+            )
+
+        ids = torch.tensor([request.prompt], device=model.device)
+        text_alone = {"generation_mode": "text"} if hasattr(model, "has_talker") else {}
+        try:
+            found = model.generate(
+                input_ids=ids, **keywords, **text_alone, stopping_criteria=[is_aborted]
+            )
+            request.tokens += found[
+                0, 1 if model.config.is_encoder_decoder else ids.shape[1] :
+            ].tolist()
+            request.end(request.reason_to_end() or "stop")
+        except Exception as error:
+            request.end("error", error)
+
+    def _settings(self, query: Query, prompt_tokens: int) -> dict[str, Any]:
+        given, settings = query.given, dict(query.settings)
+        default = max(self.model.generation_config.max_new_tokens or 0, DEFAULT_NEW_TOKENS)
+        room = self.served.context - prompt_tokens
+        settings["max_new_tokens"] = min(settings.get("max_new_tokens", default), room)
+        if "logit_bias" in given:
+            settings["sequence_bias"] = {(int(k),): v for k, v in given["logit_bias"].items()}
+        penalties = given.get("frequency_penalty", 0), given.get("presence_penalty", 0)
+        if any(penalties):
+            settings["logits_processor"] = [Penalties(prompt_tokens, *penalties)]
+        return settings | {"tokenizer": self.tokenizer, "num_return_sequences": 1}
+
+    def _grammar_and_parsers(self, query: Query, ids: list[int]) -> tuple[Any, list[Parser]]:
+        tokenizer, choices = self.tokenizer, range(query.choices)
+        template = response_template(self.processor, self.model.config, bool(query.tools))
+        template = None if isinstance(query.prompt, str) else template
+        if query.schema is None and not query.required_tools:
+            if template is None:
+                return None, [TextParser(tokenizer) for _ in choices]
+            return None, [TemplateParser(template, tokenizer, ids, query.tools) for _ in choices]
+        close = template and TemplateParser(template, tokenizer, ids, []).reasoning_end()
+        marks = tokenizer.encode(close or "", add_special_tokens=False)
+        mark = marks[0] if len(marks) == 1 and self.grammars.is_marker(marks[0]) else None
+        ends, is_call = {*self.end_tokens}, bool(query.required_tools)
+        parsers: list[Parser] = [GrammarParser(tokenizer, ends, mark, is_call) for _ in choices]
+        return self.grammars.for_answer(query, mark), parsers
+
+
+def _refuse_for_plain_decoding(query: Query) -> None:
+    needs = {
+        "tool_choice": query.required_tools or None,
+        query.schema_field: query.schema,
+        "logprobs": query.logprobs,
+    }
+    for field, value in needs.items():
+        if value is not None:
+            raise RequestError(field, "needs treespec's engine, which cannot run this model")
+
+
+@dataclass
+class Penalties(LogitsProcessor):
+    """OpenAI's two penalties, which count the tokens of the answer alone."""
+
+    prompt_tokens: int
+    frequency: float
+    presence: float
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        answer = input_ids[:, self.prompt_tokens :]
+        counts = torch.zeros_like(scores).scatter_add_(1, answer, scores.new_ones(answer.shape))
+        return scores - self.frequency * counts - self.presence * (counts > 0)

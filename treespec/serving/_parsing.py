@@ -1,0 +1,123 @@
+"""An answer's tokens as pieces of text, reasoning and tool calls."""
+
+import json
+from collections.abc import Set
+from typing import Any, Protocol
+
+from tokenizers.decoders import DecodeStream
+from transformers.cli.serving.utils import (
+    ReasoningText,
+    ToolCall,
+    get_response_template,
+    response_events_to_chunks,
+)
+from transformers.utils.chat_parsing import ResponseParser
+
+from treespec.serving._grammars import CALL_ARGUMENTS, CALL_START
+from treespec.serving._requests import Tool
+
+Piece = str | ToolCall  # Reasoning is a `ReasoningText`, which is a kind of `str`.
+REASONING_FIELDS = "reasoning_content", "thinking"
+
+
+class AnswerError(RuntimeError):
+    """The request was good, but its answer failed."""
+
+
+class Parser(Protocol):
+    def feed(self, token: int) -> list[Piece]: ...
+    def end(self) -> list[Piece]: ...
+
+
+class TextParser:
+    """All of the answer is text."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer.backend_tokenizer
+        self._stream = DecodeStream(skip_special_tokens=True)
+        self._held: list[int] = []  # the tokens of a character that is not yet whole
+
+    def feed(self, token: int) -> list[Piece]:
+        text = self._stream.step(self._tokenizer, token)
+        self._held = [] if text else [*self._held, token]
+        return [text] if text else []
+
+    def end(self) -> list[Piece]:
+        return [self._tokenizer.decode(self._held)]
+
+
+class TemplateParser:
+    """transformers' parser, which knows how the model marks its reasoning and its calls."""
+
+    def __init__(
+        self, template: dict[str, Any], tokenizer: Any, prompt: list[int], tools: list[Tool]
+    ) -> None:
+        tools_given: list[Any] = tools
+        self._parser = ResponseParser(template, prompt, tools=tools_given, tokenizer=tokenizer)
+        self._template, self._events = template, list(self._parser.initial_events)
+
+    def reasoning_end(self) -> str | None:
+        """The text that closes the reasoning, if the prompt has opened it."""
+        regions = [each for each in self._events if each["type"] != "region_chunk"]
+        if not regions or regions[-1]["type"] != "region_open":
+            return None
+        field = regions[-1]["field"]
+        close = self._template["fields"][field].get("close")
+        return close if field in REASONING_FIELDS and isinstance(close, str) else None
+
+    def feed(self, token: int) -> list[Piece]:
+        events, self._events = self._events, []
+        try:
+            return response_events_to_chunks(events + self._parser.feed([token]))
+        except (ValueError, KeyError, TypeError) as error:
+            raise AnswerError(f"the model wrote a call that cannot be read: {error}") from error
+
+    def end(self) -> list[Piece]:
+        try:
+            return response_events_to_chunks(self._parser.finalize()[1])
+        except (ValueError, KeyError, TypeError):  # The answer was cut off inside a call.
+            return []
+
+
+def response_template(processor: Any, config: Any, has_tools: bool) -> dict[str, Any] | None:
+    """Without tools, whatever looks like a call stays text."""
+    template = get_response_template(processor, config)
+    if template is None or has_tools:
+        return template
+    fields = {name: each for name, each in template["fields"].items() if name != "tool_calls"}
+    return template | {"fields": fields}
+
+
+class GrammarParser:
+    """For an answer that follows one of `Grammars`. Marks inside its JSON are only text."""
+
+    def __init__(
+        self, tokenizer: Any, end_tokens: Set[int], reasoning_end: int | None, is_call: bool
+    ) -> None:
+        self._text, self._end_tokens = TextParser(tokenizer), end_tokens
+        self._reasoning_end, self._is_call = reasoning_end, is_call
+        self._json, self._is_whole = "", False
+
+    def feed(self, token: int) -> list[Piece]:
+        if token == self._reasoning_end:
+            self._reasoning_end = None
+            return []
+        self._is_whole = token in self._end_tokens
+        return [] if self._is_whole else self._sorted(self._text.feed(token))
+
+    def end(self) -> list[Piece]:
+        pieces = self._sorted(self._text.end())
+        name, has_name, arguments = self._json.removeprefix(CALL_START).partition(CALL_ARGUMENTS)
+        if self._is_call and has_name:
+            pieces.append(
+                ToolCall(json.loads(name), arguments[:-1] if self._is_whole else arguments)
+            )
+        return pieces
+
+    def _sorted(self, pieces: list[Piece]) -> list[Piece]:
+        text = "".join(map(str, pieces))
+        if self._reasoning_end is not None:
+            return [ReasoningText(text)]
+        text = text if self._json else text.lstrip()
+        self._json += text
+        return [] if self._is_call else [text]

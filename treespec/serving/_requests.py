@@ -1,0 +1,345 @@
+"""What a client may ask. Each field is honoured, or refused by name.
+
+A request is built anew from the fields that are listed here, so nothing else reaches the model.
+"""
+
+import json
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from treespec.serving._checks import (
+    Check,
+    RequestError,
+    fields,
+    flag,
+    integer,
+    json_object,
+    mapping,
+    number,
+    objects,
+    one_of,
+    string,
+    typed,
+    unused,
+)
+from treespec.serving._messages import Message, MessageReader, with_instructions
+
+CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
+MOST_CHOICES, MOST_LOGPROBS, MOST_BIASES, MOST_TOOLS = 16, 20, 1024, 128
+WITH_LOGPROBS = "message.output_text.logprobs"
+Tool = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Served:
+    """What the checks need to know of the server."""
+
+    name: str
+    context: int
+    vocabulary: int
+    template_variables: Collection[str]
+    template_parameters: Collection[str]  # of the code that runs the template
+    media_kinds: Collection[str]
+    media_hosts: Collection[str]
+
+    @property
+    def most_text(self) -> int:
+        """In bytes. A tokenizer takes far more memory than its text, so it gets none too long."""
+        return 2**20 + 16 * self.context
+
+
+@dataclass(frozen=True, kw_only=True)
+class Query:
+    """A checked request, from any of the routes."""
+
+    given: dict[str, Any]  # its fields, by the names that it used
+    prompt_field: str
+    prompt: str | list[Message]
+    template_variables: dict[str, Any]
+    tools: list[Tool]
+    required_tools: list[Tool]  # If there are any, the answer is a call of one of them.
+    schema: dict[str, Any] | None  # of the answer's JSON
+    schema_field: str
+    settings: dict[str, Any]  # keywords of `generate`
+    stops: list[str]
+    choices: int
+    logprobs: int | None  # how many other tokens each token's entry lists
+
+
+def read_query(route: str, text: bytes, served: Served) -> Query:
+    """It may wait for a host that media are allowed to come from."""
+    reader, body = (
+        MessageReader(served.media_kinds, served.media_hosts),
+        json_object(text, "the request"),
+    )
+    name, checks = ROUTES[route]
+    checks = checks | {"model": one_of(served.name)}
+    if route != RESPONSES:
+        checks["logit_bias"] = partial(_logit_bias, served.vocabulary)
+    content = body.pop(name, None)
+    given = fields(checks, body)
+    read: dict[str, Check] = {"messages": reader.messages, "input": reader.input, "prompt": string}
+    prompt = read[name](content, name)
+    if given.get("instructions"):
+        prompt = with_instructions(prompt, given["instructions"])
+    _check_size({**given, name: prompt}, served.most_text, reader.media.url_bytes)
+
+    tools, required = _tools_in_use(given, served)
+    schema_field = "text" if route == RESPONSES else "response_format"
+    schema = given.get(schema_field)
+    if schema is not None and tools and not required:
+        raise RequestError(schema_field, 'leaves no room for a call, so set tool_choice to "none"')
+    settings = _settings(given)
+    return Query(
+        given=given,
+        prompt_field=name,
+        prompt=prompt,
+        template_variables=_template_variables(given, served),
+        tools=tools,
+        required_tools=required,
+        schema=schema,
+        schema_field=schema_field,
+        stops=given.get("stop", settings.pop("stop_strings", [])),
+        settings=settings,
+        choices=_choices(given),
+        logprobs=_logprobs(given, route),
+    )
+
+
+def _check_size(found: dict[str, Any], most: int, media_bytes: int) -> None:
+    size = -media_bytes
+    for name, value in found.items():
+        try:
+            size += len(json.dumps(value, ensure_ascii=False).encode())
+        except (UnicodeError, RecursionError):
+            raise RequestError(name, "must be valid Unicode, and not nested so deeply") from None
+        if size > most:
+            raise RequestError(name, f"is past the {most} bytes of text that a request may have")
+
+
+def _settings(given: dict[str, Any]) -> dict[str, Any]:
+    settings = dict(given.get("generation_config", {}))
+    for name, keyword in KEYWORDS.items():
+        if name in given:
+            settings[keyword] = given[name]
+    if settings.get("temperature") == 0:
+        settings |= {"do_sample": False}
+        del settings["temperature"]
+    elif "temperature" in settings:
+        settings.setdefault("do_sample", True)
+    return settings
+
+
+def _choices(given: dict[str, Any]) -> int:
+    choices: int = given.get("n", 1)
+    if given.get("best_of", choices) != choices:
+        raise RequestError("best_of", "must equal n here")
+    return choices
+
+
+def _logprobs(given: dict[str, Any], route: str) -> int | None:
+    if route == COMPLETIONS:
+        if given.get("echo") and "logprobs" in given:
+            raise RequestError("echo", "cannot come with logprobs, as a prompt has none here")
+        return given.get("logprobs")
+    top: int = given.get("top_logprobs", 0)
+    if route == CHAT and top and not given.get("logprobs"):
+        raise RequestError("top_logprobs", "needs logprobs to be true")
+    return (
+        top if top or given.get("logprobs") or WITH_LOGPROBS in given.get("include", ()) else None
+    )
+
+
+def _tools_in_use(given: dict[str, Any], served: Served) -> tuple[list[Tool], list[Tool]]:
+    """Those that the model is shown, and those of which it must call one."""
+    tools, choice = given.get("tools", []), given.get("tool_choice", "auto")
+    if choice == "none":
+        return [], []
+    if tools and "tools" not in served.template_variables:
+        raise RequestError("tools", "cannot be shown to this model: its chat template has no tools")
+    if choice == "auto":
+        return tools, []
+    required = [t for t in tools if choice == "required" or t["function"]["name"] == choice["name"]]
+    if not required:
+        raise RequestError("tool_choice", "asks for a call of a function that is not in tools")
+    return tools, required
+
+
+def _template_variables(given: dict[str, Any], served: Served) -> dict[str, Any]:
+    """Names that the template does not use are left out, as a processor would act on them."""
+    own, used = given.get("chat_template_kwargs", {}), served.template_variables
+    for key in own.keys() & served.template_parameters:
+        raise RequestError(f"chat_template_kwargs.{key}", "is no variable of a template")
+    found = {key: own[key] for key in own if key in used}
+    efforts = {"reasoning_effort": given.get("reasoning_effort")}
+    efforts["reasoning.effort"] = given.get("reasoning", {}).get("effort")
+    for field, effort in efforts.items():
+        if effort is not None and "reasoning_effort" in used:
+            found["reasoning_effort"] = effort
+        elif effort == "none" and "enable_thinking" in used:
+            found["enable_thinking"] = False
+        elif effort is not None:
+            raise RequestError(
+                field, f"cannot be {effort!r}, as the chat template has no such setting"
+            )
+    return found
+
+
+def _temperature(value: Any, field: str) -> float:
+    """Dividing by a tiny one would overflow the logits, so it means greedy."""
+    temperature: float = number(0, 100)(value, field)
+    return temperature if temperature >= 1e-5 else 0.0
+
+
+def _stops(value: Any, field: str) -> list[str] | None:
+    given = [value] if isinstance(value, str) else typed(value, list, field)
+    stops = [each for each in given if string(each, field)]
+    if len(stops) > 16 or any(len(each) > 128 for each in stops):
+        raise RequestError(field, "must be at most 16 strings, each of at most 128 characters")
+    return stops or None
+
+
+def _logit_bias(vocabulary: int, value: Any, field: str) -> dict[str, float] | None:
+    if len(given := mapping(value, field)) > MOST_BIASES:
+        raise RequestError(field, f"may have at most {MOST_BIASES} tokens")
+    for key in given:
+        if not (key.isdecimal() and len(key) < 20 and int(key) < vocabulary):
+            raise RequestError(field, f"must have tokens below {vocabulary} as keys, got {key!r}")
+    return fields(dict.fromkeys(given, number(-100, 100)), given, field) or None
+
+
+def _generation_config(value: Any, field: str) -> dict[str, Any]:
+    given = json_object(string(value, field), field)
+    for key in given.keys() - SETTINGS.keys():
+        raise RequestError(f"{field}.{key}", f"may not be set; these may: {', '.join(SETTINGS)}")
+    return fields(SETTINGS, given, field)
+
+
+def _unnested(given: dict[str, Any], key: str, field: str) -> tuple[dict[str, Any], str]:
+    """Chat has an object's details under the name of its type, and the Responses API beside it."""
+    if key in given:
+        return mapping(given[key], f"{field}.{key}"), f"{field}.{key}"
+    return {name: value for name, value in given.items() if name != "type"}, field
+
+
+def _tools(value: Any, field: str) -> list[Tool]:
+    if len(given := objects(value, field)) > MOST_TOOLS:
+        raise RequestError(field, f"may have at most {MOST_TOOLS} functions")
+    tools = []
+    for at, tool in enumerate(given):
+        one_of("function")(tool.get("type", "function"), f"{field}[{at}].type")
+        function, own = _unnested(tool, "function", f"{field}[{at}]")
+        string(function.get("name"), f"{own}.name")
+        mapping(function.get("parameters") or {}, f"{own}.parameters")
+        tools.append({"type": "function", "function": function})
+    return tools
+
+
+def _tool_choice(value: Any, field: str) -> Any:
+    if not isinstance(value, dict):
+        return one_of("auto", "none", "required")(value, field)
+    one_of("function")(value.get("type"), f"{field}.type")
+    function, own = _unnested(value, "function", field)
+    return {"type": "function", "name": string(function.get("name"), f"{own}.name")}
+
+
+def _schema(value: Any, field: str) -> dict[str, Any] | None:
+    kind = mapping(value, field).get("type")
+    if one_of("text", "json_object", "json_schema")(kind, f"{field}.type") != "json_schema":
+        return {"type": "object"} if kind == "json_object" else None
+    details, own = _unnested(value, "json_schema", field)
+    return mapping(details.get("schema"), f"{own}.schema")
+
+
+def _text(value: Any, field: str) -> Any:
+    return fields({"format": _schema, "verbosity": one_of("medium")}, value, field).get("format")
+
+
+def _prediction(value: Any, field: str) -> str:
+    given = fields(
+        {"type": one_of("content"), "content": MessageReader((), ()).content}, value, field
+    )
+    if "content" not in given:
+        raise RequestError(f"{field}.content", "is required")
+    return "".join(part["text"] for part in given["content"])
+
+
+def _include(value: Any, field: str) -> list[str]:
+    """Reasoning is never encrypted here, so asking for that changes nothing."""
+    check = one_of(WITH_LOGPROBS, "reasoning.encrypted_content")
+    return [check(each, field) for each in typed(value, list, field)]
+
+
+SETTINGS: dict[str, Check] = {
+    "do_sample": flag,
+    "temperature": _temperature,
+    "top_k": integer(0, 2**31 - 1),
+    "top_p": number(0, 1),
+    "min_p": number(0, 1),
+    "repetition_penalty": number(0.01, 100),
+    "max_new_tokens": integer(1),
+    "min_new_tokens": integer(0, 2**31 - 1),
+    "stop_strings": _stops,
+}
+# The fields that are keywords of `generate`. A later one replaces an earlier one.
+KEYWORDS = {"temperature": "temperature", "top_p": "top_p"} | dict.fromkeys(
+    ("max_tokens", "max_completion_tokens", "max_output_tokens"), "max_new_tokens"
+)
+_ALL_ROUTES: dict[str, Check] = {
+    "generation_config": _generation_config,
+    "temperature": _temperature,
+    "top_p": number(0, 1),
+    "seed": integer(-(2**63), 2**64 - 1),
+    "stream": flag,
+    "stream_options": partial(fields, {"include_usage": flag, "include_obfuscation": unused}),
+    "user": unused,
+}
+_BOTH_COMPLETIONS: dict[str, Check] = _ALL_ROUTES | {
+    "max_tokens": integer(1),
+    "frequency_penalty": number(-2, 2),
+    "presence_penalty": number(-2, 2),
+    "stop": _stops,
+    "n": integer(1, MOST_CHOICES),
+}
+_BOTH_CHATS: dict[str, Check] = _ALL_ROUTES | {
+    "tools": _tools,
+    "tool_choice": _tool_choice,
+    "parallel_tool_calls": flag,
+    "top_logprobs": integer(0, MOST_LOGPROBS),
+    "chat_template_kwargs": mapping,
+    **dict.fromkeys(("metadata", "safety_identifier", "service_tier", "store"), unused),
+    **{f"prompt_cache_{name}": unused for name in ("key", "options", "retention")},
+}
+_CHAT: dict[str, Check] = {
+    "max_completion_tokens": integer(1),
+    "logprobs": flag,
+    "response_format": _schema,
+    "prediction": _prediction,
+    "reasoning_effort": string,
+    "modalities": one_of(["text"]),
+    "verbosity": one_of("medium"),
+}
+_COMPLETIONS: dict[str, Check] = {
+    "logprobs": integer(0, MOST_LOGPROBS),
+    "echo": flag,
+    "best_of": integer(1),
+    "suffix": one_of(""),
+}
+_RESPONSES: dict[str, Check] = {
+    "max_output_tokens": integer(1),
+    "instructions": string,
+    "text": _text,
+    "include": _include,
+    "reasoning": partial(fields, {"effort": string, "summary": one_of("auto")}),
+    "background": one_of(False),
+    "truncation": one_of("disabled"),
+    "max_tool_calls": unused,  # It counts only built-in tools, and there are none.
+}
+# By route: the field with the prompt, and the others.
+ROUTES = {
+    CHAT: ("messages", _BOTH_COMPLETIONS | _BOTH_CHATS | _CHAT),
+    COMPLETIONS: ("prompt", _BOTH_COMPLETIONS | _COMPLETIONS),
+    RESPONSES: ("input", _BOTH_CHATS | _RESPONSES),
+}

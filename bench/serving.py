@@ -14,7 +14,7 @@ from urllib.request import urlopen
 import openai
 
 from bench.batches import QUESTIONS, TOPICS
-from bench.models import SMALL_MODEL, is_grounded, prompts
+from bench.models import SMALL_MODEL, is_grounded, prompts, text_of
 
 STOCK = """import sys
 from transformers.cli.serve import Serve
@@ -116,7 +116,7 @@ def clients(server, dtype):
 
 
 def second_turn(server, _):
-    texts, ratios = [each.messages[-1]["content"] for each in prompts("report")], []
+    texts, ratios = [text_of(each) for each in prompts("report")], []
     for at in range(3):
         words = " ".join(texts[at:] + texts[:at]).split()
         chat = [{"role": "user", "content": " ".join(words[:650])}]
@@ -134,7 +134,7 @@ def second_turn(server, _):
 
 def predictions(server, _):
     """Each prediction is the answer, with a word changed, two added and two left out."""
-    grounded = [each.messages for each in prompts("report") if is_grounded(each)]
+    grounded = [each.chat for each in prompts("report") if is_grounded(each)]
     for name, asked in ("open questions", questions(0)), ("grounded prompts", grounded):
         without = with_one = 0
         for each in asked:
@@ -162,18 +162,18 @@ def grammar(server, _):
 
 
 def neighbours(server, _):
-    """Seven open chats, beside an eighth client that keeps asking, with a grammar or without."""
+    """Seven open chats, beside an eighth answer that outlasts them, with a grammar or without."""
+    people = {"type": "array", "items": SCHEMA, "minItems": 50}
+    as_json = {"type": "json_schema", "json_schema": {"name": "people", "schema": people}}
+    endless = {"logit_bias": {"2": -100}, "max_tokens": 4000, "stream": True}
 
-    def rate(round_, options):
-        with ThreadPoolExecutor(7) as pool:
-            runs = [
-                pool.submit(server.stream, each, max_tokens=96) for each in questions(round_)[:7]
-            ]
-            while not all(each.done() for each in runs):
-                server.chat(f"Describe {PEOPLE[round_ % 4]} in JSON.", max_tokens=96, **options)
-        return sum(tokens / seconds for tokens, _, seconds in (each.result() for each in runs))
+    def rate(round_, **options):
+        text = f"List fifty people like {PEOPLE[round_ % 4]}."
+        with server.chat(text, **endless, **options), ThreadPoolExecutor(7) as pool:
+            runs = pool.map(lambda each: server.stream(each, max_tokens=96), questions(round_)[:7])
+            return sum(tokens / seconds for tokens, _, seconds in runs)
 
-    ratios = [rate(at, {"response_format": AS_JSON}) / rate(at, {}) for at in range(5)]
+    ratios = [rate(at, response_format=as_json) / rate(at) for at in range(7)]
     print(f"beside a grammar, the others have {median(ratios):.2f} of their speed")
 
 

@@ -134,10 +134,11 @@ def walk(
     at, mode = np.zeros(batch, np.int64), mode_of(requests)
     is_node = tree.parents < np.arange(width)
     for depth in range(width):
-        together: dict[Group | Rule, list[Request]] = {}
+        together: dict[Group | tuple[Rule, bool], list[Request]] = {}
         for request in requests:
             group = request.group
-            key = group if group and group.needs_each_token else request.sampling.rule
+            kind = request.sampling.rule, request.grammar is None
+            key = group if group and group.needs_each_token else kind
             together.setdefault(key, []).append(request)
         for key, members in together.items():
             slots = np.array([each.slot for each in members])
@@ -154,7 +155,7 @@ def walk(
         for key, members in together.items():
             going = [each for each in members if children[each.slot] and each.takes_rows]
             # A group goes on only while each of its requests has a child.
-            requests += going if len(going) == len(members) or isinstance(key, Rule) else []
+            requests += going if len(going) == len(members) or not isinstance(key, Group) else []
         if not requests:
             break
     return paths_on_host(rows, tokens, (rows >= 0).sum(1))

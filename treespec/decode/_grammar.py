@@ -25,11 +25,14 @@ class GrammarState:
 
     def __init__(self, matcher: Matcher) -> None:
         self._matcher = matcher
+        self._next: dict[int, GrammarState] = {}  # so that an accepted draft's mask is made once
 
     def after(self, token: int) -> "GrammarState":
-        matcher = self._matcher.deep_copy()
-        matcher.consume_token(token)
-        return GrammarState(matcher)
+        if token not in self._next:
+            matcher = self._matcher.deep_copy()
+            matcher.consume_token(token)
+            self._next[token] = GrammarState(matcher)
+        return self._next[token]
 
     @cached_property
     def mask(self) -> bytes:
@@ -50,8 +53,7 @@ class GrammarState:
         bits = np.frombuffer(self.mask, np.uint8)
         if np.count_nonzero(bits) > FEW_TOKENS:
             return []
-        places = (8 * bits.nonzero()[0][:, None] + np.arange(8)).ravel().tolist()
-        tokens = [*filter(self.allows, places)]
+        tokens = np.flatnonzero(np.unpackbits(bits, bitorder="little").view(bool)).tolist()
         return tokens if len(tokens) <= FEW_TOKENS else []
 
 
@@ -78,7 +80,8 @@ class Grammar:
         counts = {token: 1 / len(state.few_tokens) for token in state.few_tokens}
         for token, count in chosen.most_common(3):
             counts[token] = counts.get(token, 0) + count
-        return {token: count / (1 + chosen.total()) for token, count in counts.items()}
+        total = 1 + chosen.total()
+        return {token: count / total for token, count in counts.items()}
 
 
 def stack_masks(masks: list[bytes | None], vocabulary: int) -> np.ndarray:
@@ -88,7 +91,14 @@ def stack_masks(masks: list[bytes | None], vocabulary: int) -> np.ndarray:
     return np.frombuffer(bytearray().join(lines), np.uint8).reshape(len(masks), size)
 
 
+def forbidden(masks: list[bytes | None], vocabulary: int) -> Tensor:
+    """Booleans on the host, with a line for each mask."""
+    bits = np.unpackbits(~stack_masks(masks, vocabulary), 1, vocabulary, "little")
+    return torch.from_numpy(bits.view(bool))
+
+
 def masked(scores: Tensor, bits: Tensor) -> Tensor:
+    """`bits` are those of `stack_masks`, on the device. A graph can hold this."""
     shifts = torch.arange(8, dtype=torch.uint8, device=bits.device)
     allowed = (bits[:, :, None] >> shifts & 1).flatten(1)[:, : scores.shape[1]]
     return scores.masked_fill(allowed.to(scores.device) == 0, -torch.inf)

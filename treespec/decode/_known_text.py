@@ -13,7 +13,8 @@ from treespec.decode._grammar import GrammarState
 from treespec.decode._prediction import Place
 from treespec.decode._request import Request
 
-LEAST_CHANCE = 0.02  # A less likely path is not worth the time that its grammar takes.
+# A less likely path gets no row. Under a grammar each row takes time that all requests wait for.
+LEAST_CHANCE, LEAST_UNDER_GRAMMAR = 0.02, 0.15
 Guesses = dict[int, tuple[float, int]]  # by token: its chance, and its `Source`
 
 
@@ -48,16 +49,16 @@ def add_known_text(candidates: Candidates, request: Request, nodes: int) -> None
     path_nodes, order = [root], count()
     frontier: list[tuple[float, int, int, int, float, int, bool]] = []
     candidates.parents[request.slot] = np.arange(len(own[0]))  # Such a row is no node.
-    path_chance = 1.0
+    path_chance, least = 1.0, LEAST_UNDER_GRAMMAR if grammar else LEAST_CHANCE
     for row in range(1, 1 + nodes):
         node = path_nodes[-1]
         guesses = drafted[node.drafted_row]
-        if grammar and node.state:
+        if grammar and node.state and len(node.state.few_tokens) != 1:
             guesses = _joined(guesses, grammar.guesses(node.state), Source.GRAMMAR)
         predicted = prediction.guesses(node.place) if prediction and node.place else {}
         guesses = _joined(guesses, predicted, Source.PREDICTION)
         for token, (chance, source) in _allowed(guesses, node.state).items():
-            if path_chance * chance >= LEAST_CHANCE:
+            if path_chance * chance >= least:
                 entry = next(order), row - 1, token, chance, source, token in predicted
                 heapq.heappush(frontier, (-path_chance * chance, *entry))
         if not frontier:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from treespec.decode._devices import HOST
-from treespec.decode._grammar import Grammar, masked, stack_masks
+from treespec.decode._grammar import Grammar, forbidden
 from treespec.decode._prediction import Prediction
 
 
@@ -186,12 +186,9 @@ def within_grammars(requests: list[Request], logits: Tensor) -> Tensor:
         else None
         for each in requests
     ]
-    rows = [at for at, mask in enumerate(masks) if mask is not None]
-    if rows:
-        bits = stack_masks([masks[at] for at in rows], logits.shape[1])
-        logits = logits.clone()
-        logits[rows] = masked(logits[rows], torch.from_numpy(bits).to(logits.device))
-    return logits
+    if all(each is None for each in masks):
+        return logits
+    return logits.masked_fill(forbidden(masks, logits.shape[1]).to(logits.device), -torch.inf)
 
 
 def fail(requests: list[Request], error: BaseException) -> None:

@@ -126,7 +126,8 @@ class Sampler:
 
 def argmax_of_allowed(scores: Tensor) -> Tensor:
     """As `argmax`, but a row in which every token is ruled out gives none."""
-    return argmax(scores).masked_fill(scores.amax(-1) == -torch.inf, NO_TOKEN)
+    best = argmax(scores)
+    return best.masked_fill(scores.gather(1, best[:, None])[:, 0] == -torch.inf, NO_TOKEN)
 
 
 def argmax(scores: Tensor) -> Tensor:

@@ -60,7 +60,8 @@ def fit(recordings):
 
 
 def write(weights):
-    numbers = [f"{weight:.2f}," for weight in weights]
+    # The weights of a primed table come last. They are fitted for each table, and so stay 0 here.
+    numbers = [f"{weight:.2f}," for weight in np.trim_zeros(weights, "b")]
     lines = ["    " + " ".join(numbers[at : at + 12]) for at in range(0, len(numbers), 12)]
     heading = '"""The predictor\'s starting weights. bench/fit_prior.py writes this file."""'
     TARGET.write_text("\n".join([heading, "", "WEIGHTS = [", *lines, "]  # fmt: skip", ""]))

@@ -148,7 +148,8 @@ def predictions(server, _):
             assert again.choices == answer.choices
             without, with_one = without + passes, with_one + fewer
         print(
-            f"a prediction, {name}: {with_one:.0f} passes for {without:.0f}, {without / with_one:.1f}x fewer"
+            f"a prediction, {name}: {with_one:.0f} passes for {without:.0f}, "
+            f"{without / with_one:.1f}x fewer"
         )
 
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from treespec import __version__
-from treespec.cli import _bench, _doctor, _generate, _plan, _serve, _show
+from treespec.cli import _bench, _doctor, _generate, _plan, _serve, _show, _train
 
 __all__ = ["main"]
 
@@ -18,7 +18,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="treespec", description="Tree speculative decoding.")
     parser.add_argument("--version", action="version", version=f"treespec {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    modules = {"generate": _generate, "serve": _serve, "bench": _bench}
+    modules = {"generate": _generate, "serve": _serve, "train": _train, "bench": _bench}
     modules |= {"show": _show, "plan": _plan, "doctor": _doctor}
     for name, module in modules.items():
         about = module.__doc__

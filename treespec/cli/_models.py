@@ -5,7 +5,7 @@ from typing import Any
 
 DTYPES = ["float32", "bfloat16", "float16"]
 MODEL_HELP = "a hub name or a folder"
-DRAFTER_HELP = "a trained head's hub name or folder, or mtp for the model's own"
+DRAFTER_HELP = "a folder from train, a head's hub name or folder, or mtp for the model's own"
 DRAFT_MODEL_HELP = "draft with this smaller model, which has the same tokenizer"
 RAW_HELP = "continue the text, without the chat template"
 ROUNDING_NOTE = "in half precision, rounding decides near-tied tokens. Compare with --dtype float32"
@@ -29,6 +29,17 @@ def device_and_dtype(options: Namespace) -> tuple[Any, str]:
     return device, options.dtype or "auto"
 
 
+def load_model(name: str, device: Any, dtype: str) -> Any:
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    try:
+        model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    except OSError as error:
+        raise OSError(f"cannot load the model {name}: {error}") from error
+    return model.to(device)
+
+
 def load(options: Namespace) -> tuple[Any, Any, dict[str, Any]]:
     """The model, its tokenizer, and the keywords that give `hf.generate` its drafter."""
     device, dtype = device_and_dtype(options)
@@ -36,15 +47,7 @@ def load(options: Namespace) -> tuple[Any, Any, dict[str, Any]]:
 
     from treespec import hf
 
-    def load_model(name: str) -> Any:
-        try:
-            model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-        except OSError as error:
-            raise OSError(f"cannot load the model {name}: {error}") from error
-        return model.to(device)
-
-    transformers.logging.disable_progress_bar()
-    model = load_model(options.model)
+    model = load_model(options.model, device, dtype)
     tokenizer, drafting = transformers.AutoTokenizer.from_pretrained(options.model), {}
     if options.drafter is not None:
         drafting["drafter"] = hf.load_drafter(options.drafter, model)
@@ -52,7 +55,7 @@ def load(options: Namespace) -> tuple[Any, Any, dict[str, Any]]:
         drafts_with = transformers.AutoTokenizer.from_pretrained(options.draft_model)
         if not drafts_with.get_vocab().items() <= tokenizer.get_vocab().items():
             raise ValueError(f"{options.draft_model} has another tokenizer than {options.model}")
-        drafting["assistant_model"] = load_model(options.draft_model)
+        drafting["assistant_model"] = load_model(options.draft_model, device, dtype)
     return model, tokenizer, drafting
 
 

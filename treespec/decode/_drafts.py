@@ -68,6 +68,15 @@ class Drafts:
         """What it has cached for those slots, to come back as a later `Prefill.memory`."""
 
 
+class DraftsMaker:
+    """A drafter of treespec's own, which needs no adapter."""
+
+    layers: tuple[int, ...]  # as a `BatchDrafter`'s
+
+    def drafts(self, slots: Slots) -> Drafts:
+        raise NotImplementedError
+
+
 class DeviceDrafts(Drafts):
     """Drafts for all slots at once, on the device."""
 

@@ -1,13 +1,20 @@
 """The three drafters, which differ only in the evidence that they use."""
 
-from typing import ClassVar
+import os
+from typing import Any, ClassVar, Self
+
+import numpy as np
 
 from treespec.core._checks import checked_integer
 from treespec.core._shape import TreeShape
 from treespec.core._topology import Topology
+from treespec.drafters import _storage
 from treespec.drafters._predictor import Predictor
 from treespec.drafters._protocol import Drafting
 from treespec.drafters._request import Request
+from treespec.drafters._table import Table
+
+MAX_BYTES = 256 * 2**20
 
 
 def as_topology(shape: TreeShape | Topology) -> Topology:
@@ -23,7 +30,7 @@ class _TableDrafter:
     _RECYCLING: ClassVar[bool]
 
     def __init__(
-        self, shape: TreeShape | Topology | None = None, *, max_bytes: int = 256 * 2**20
+        self, shape: TreeShape | Topology | None = None, *, max_bytes: int = MAX_BYTES
     ) -> None:
         """Drafts the likeliest tree, or fills a fixed `shape`.
 
@@ -40,8 +47,11 @@ class _TableDrafter:
 
     def start(self, prompt: list[int]) -> Drafting:
         """Begins a request whose text so far is `prompt`."""
+        return self._start_on(self._predictor, prompt)
+
+    def _start_on(self, predictor: Predictor, prompt: list[int]) -> Drafting:
         self._requests += 1
-        return Request(self._predictor, self._requests % 2**32, self._places, prompt)
+        return Request(predictor, self._requests % 2**32, self._places, prompt)
 
     @property
     def nbytes(self) -> int:
@@ -65,3 +75,72 @@ class Merged(_TableDrafter):
     """Suffix lookup and token recycling in one tree, likeliest paths first."""
 
     _LOOKUP, _RECYCLING = True, True
+    _tokenizer = ""  # the fingerprint in the file that it came from
+    _last_token = 0  # the greatest in its primed table
+    _keeps_learning = True  # from one request to the next
+
+    def start(self, prompt: list[int]) -> Drafting:
+        """Begins a request whose text so far is `prompt`."""
+        predictor = self._predictor if self._keeps_learning else self._new_predictor()
+        return self._start_on(predictor, prompt)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that holds what it has learned."""
+        return (self._predictor.primed or self._predictor.table).nbytes
+
+    def save(self, path: str | os.PathLike[str], tokenizer: Any = None) -> None:
+        """Writes what it has learned, which can hold its requests' words, as safetensors.
+
+        With `tokenizer`, the file is later refused for any other.
+        """
+        own = self._predictor
+        slots = (own.primed or own.table).used_slots()
+        known = self._tokenizer if tokenizer is None else _storage.tokenizer_fingerprint(tokenizer)
+        _storage.write(path, _storage.Stored(slots, np.asarray(own.weights), known))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], tokenizer: Any = None) -> Self:
+        """A drafter whose requests each start from that table, and never write to it.
+
+        So threads may share it, and no request learns from another. A damaged file, or one saved
+        for another `tokenizer`, is a ValueError.
+        """
+        stored = _storage.read(path, len(cls()._predictor.weights))
+        if tokenizer is not None and stored.tokenizer not in (
+            "",
+            _storage.tokenizer_fingerprint(tokenizer),
+        ):
+            raise ValueError(
+                f"{path} was made for another tokenizer than {tokenizer.name_or_path or 'this one'}"
+            )
+        drafter = cls._from_slots(stored.slots)
+        np.asarray(drafter._predictor.weights)[:], drafter._tokenizer = (
+            stored.weights,
+            stored.tokenizer,
+        )
+        return drafter
+
+    @classmethod
+    def _from_slots(cls, slots: np.ndarray) -> Self:
+        drafter, table = cls(), Table(2**12 + 4 * slots.nbytes)
+        table.fill(slots)
+        drafter._last_token = int(slots["tokens"].max(initial=0))
+        drafter._predictor.primed, drafter._keeps_learning = table, False
+        return drafter
+
+    def _variant(
+        self, shape: TreeShape | Topology | None = None, *, keeps_learning: bool = False
+    ) -> Self:
+        """One that starts from the same primed table."""
+        other = type(self)(shape)
+        other._predictor, other._keeps_learning = self._new_predictor(), keeps_learning
+        return other
+
+    def _new_predictor(self) -> Predictor:
+        predictor = Predictor(True, True, MAX_BYTES)
+        np.asarray(predictor.weights)[:], predictor.primed = (
+            self._predictor.weights,
+            self._predictor.primed,
+        )
+        return predictor

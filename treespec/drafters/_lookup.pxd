@@ -21,13 +21,17 @@ cdef inline uint64_t skipping_key(const Context* context) noexcept:
     return longer_key(first_key(SKIPPED_SUFFIX), context, 1, 4)
 
 
-cdef inline int find_suffixes(Table table, const Context* context, const Slot** slots) noexcept:
+cdef inline int find_suffixes(
+    Table table, Table primed, const Context* context, const Slot** slots
+) noexcept:
     """Fills slots[1..] by order, and returns the highest order that has one."""
     cdef uint64_t key = first_key(SUFFIX)
     cdef int order = 0
     while order < ORDERS and suffix_length(order + 1) <= context.length:
         key = longer_key(key, context, suffix_length(order), suffix_length(order + 1))
         slots[order + 1] = table.find(key)
+        if slots[order + 1] == NULL and primed is not None:
+            slots[order + 1] = primed.find(key)
         if slots[order + 1] == NULL:
             break
         order += 1

@@ -6,8 +6,8 @@ from treespec.drafters._table cimport Table
 
 
 cdef enum:
-    MAX_CANDIDATES = 32
-    TRAITS = 7
+    MAX_CANDIDATES = 44
+    TRAITS = 8
 
 
 cdef struct Candidate:
@@ -26,6 +26,7 @@ cdef struct Forecast:
 @cython.final
 cdef class Predictor:
     cdef readonly Table table
+    cdef public Table primed  # None, or what was learned beforehand. It is only ever read.
     cdef readonly float[::1] weights
     cdef public float learning_rate
     cdef bint lookup, recycling

@@ -5,13 +5,13 @@ its traits, and every emitted token moves the weights a little, so they fit the 
 """
 
 cimport cython
-from libc.math cimport expf
-from libc.stdint cimport int64_t, uint32_t
+from libc.math cimport expf, logf
+from libc.stdint cimport int64_t, uint32_t, uint64_t
 
-from treespec.drafters._context cimport Context
+from treespec.drafters._context cimport Context, extend
 from treespec.drafters._lookup cimport ORDERS, find_suffixes, skipping_key
 from treespec.drafters._recycling cimport RECYCLED_LENGTHS, recycling_key
-from treespec.drafters._table cimport Slot, Table
+from treespec.drafters._table cimport FOLLOWERS, Slot, Table
 
 import numpy as np
 
@@ -23,7 +23,16 @@ cdef extern from *:
     int leading_zeros "__builtin_clz"(unsigned int)
 
 
+cdef enum:
+    PRIMED_LENGTHS = 4  # A primed table's contexts are the last one to four tokens.
+    LEVELS = 18         # of a primed chance, each half a unit of log-odds above the last
+
+
+cdef float LOWEST_LOG_ODDS = -5.5
+
+
 # Where each trait's weights start. Weight 0 stays 0, for a trait that a candidate lacks.
+# Stored tables hold these weights, so a change here needs a new version of their format.
 cdef enum:
     MATCH = 1                                  # [order][orders that match without it][recency]
     SHARE = MATCH + ORDERS * 3 * 2             # [order][count][its share of the followers]
@@ -34,22 +43,36 @@ cdef enum:
     OTHER_COPYING = OTHER_MATCH + ORDERS + 1   # [highest order][recent tokens that were copied]
     OTHER_RECYCLED = OTHER_COPYING + 4 * 5     # [longest recycled context][highest order]
     OTHER_SOURCES = OTHER_RECYCLED + 4 * 4     # [lookup][recycling]
-    WEIGHT_COUNT = OTHER_SOURCES + 4
+    PRIMED = OTHER_SOURCES + 4                 # [longest primed context][level]
+    OTHER_PRIMED = PRIMED + PRIMED_LENGTHS * LEVELS  # [longest primed context][highest order]
+    WEIGHT_COUNT = OTHER_PRIMED + PRIMED_LENGTHS * 4
+
+
+cdef object first_weights():
+    """Until they are fitted, a primed table is taken at its word."""
+    weights = np.zeros(WEIGHT_COUNT, np.float32)
+    weights[:PRIMED] = np.resize(WEIGHTS, PRIMED)
+    log_odds = LOWEST_LOG_ODDS + (np.arange(LEVELS) + 0.5) / 2
+    weights[PRIMED:OTHER_PRIMED] = np.tile(0.7 * log_odds + 1.5, PRIMED_LENGTHS)
+    return weights
+
+
+cdef object FIRST_WEIGHTS = first_weights()
 
 
 @cython.final
 cdef class Predictor:
     def __cinit__(self, bint lookup, bint recycling, int64_t max_bytes):
         self.lookup, self.recycling, self.table = lookup, recycling, Table(max_bytes)
-        self.weights = np.resize(np.array(WEIGHTS, np.float32), WEIGHT_COUNT)
+        self.weights = FIRST_WEIGHTS.copy()
         self.learning_rate = 0.02
 
     cdef void predict(self, const Context* context, uint32_t request, Forecast* out) noexcept:
         cdef const Slot* slots[ORDERS + 1]
-        cdef int order, length, highest = 0, longest = 0
+        cdef int order, length, highest = 0, longest = 0, primed = 0
         out.size = 0
         if self.lookup:
-            highest = find_suffixes(self.table, context, slots)
+            highest = find_suffixes(self.table, self.primed, context, slots)
             for order in reversed(range(1, highest + 1)):
                 add_followers(out, slots[order], order, highest, request)
             if context.length >= 4:
@@ -57,6 +80,8 @@ cdef class Predictor:
         for length in reversed(range(self.recycling * min(context.length, RECYCLED_LENGTHS))):
             if add_recycled(out, self.table.find(recycling_key(context, length + 1)), length):
                 longest = max(longest, length + 1)
+        if self.primed is not None:
+            primed = add_primed(out, self.primed, context)
 
         clear(&out.other, 0)
         out.other.traits[0] = OTHER_MATCH + highest
@@ -64,6 +89,8 @@ cdef class Predictor:
             OTHER_COPYING + min(highest, 3) * 5 + count_bits(context.copied & 0x1FF) // 2)
         out.other.traits[2] = OTHER_RECYCLED + longest * 4 + min(highest, 3)
         out.other.traits[3] = OTHER_SOURCES + 2 * self.lookup + self.recycling
+        if primed:
+            out.other.traits[4] = OTHER_PRIMED + (primed - 1) * 4 + min(highest, 3)
         weigh(out, &self.weights[0])
 
     cdef bint learn(self, const Context* context, uint32_t request, uint32_t token) noexcept:
@@ -82,6 +109,21 @@ cdef class Predictor:
                     (candidate == came) - candidate.chance)
         self.weights[0] = 0
         return is_copied(came)
+
+
+def context_keys(const int[:] tokens not None):
+    """``[T, lengths]``: the keys of a primed table's contexts that end at each token, or 0."""
+    cdef Context context
+    cdef int64_t at
+    cdef int length
+    keys = np.zeros((len(tokens), PRIMED_LENGTHS), np.uint64)
+    cdef uint64_t[:, ::1] out = keys
+    context.length = context.copied = 0
+    for at in range(len(tokens)):
+        extend(&context, tokens[at], False)
+        for length in range(min(context.length, PRIMED_LENGTHS)):
+            out[at, length] = recycling_key(&context, length + 1)
+    return keys
 
 
 cdef void clear(Candidate* candidate, uint32_t token) noexcept:
@@ -140,6 +182,39 @@ cdef bint add_recycled(Forecast* forecast, const Slot* slot, int length) noexcep
             candidate_for(forecast, slot.tokens[at]).traits[4 + length] = (
                 RECYCLED + (length * 2 + slot.generated) * 7 + level)
     return slot != NULL
+
+
+cdef int add_primed(Forecast* forecast, Table table, const Context* context) noexcept:
+    """Mixes the contexts' distributions. The more often a longer one was seen, the more it counts.
+
+    Returns the length of the longest.
+    """
+    cdef uint32_t tokens[PRIMED_LENGTHS * FOLLOWERS]
+    cdef float chances[PRIMED_LENGTHS * FOLLOWERS]
+    cdef const Slot* slot
+    cdef float share, level
+    cdef int at, place, size = 0, length = 0
+    while length < min(context.length, PRIMED_LENGTHS):
+        slot = table.find(recycling_key(context, length + 1))
+        if slot == NULL:
+            break
+        share = slot.visits / (slot.visits + (1.5 if length else 0.5))
+        for place in range(size):
+            chances[place] *= 1 - share
+        for at in range(slot.size):
+            place = 0
+            while place < size and tokens[place] != slot.tokens[at]:
+                place += 1
+            if place == size:
+                tokens[place], chances[place], size = slot.tokens[at], 0, size + 1
+            chances[place] += share * slot.amounts[at] / 65535
+        length += 1
+    for place in range(size):
+        level = 2 * (logf(chances[place] / max(1e-3, 1 - chances[place])) - LOWEST_LOG_ODDS)
+        if level >= 0:
+            candidate_for(forecast, tokens[place]).traits[7] = (
+                PRIMED + (length - 1) * LEVELS + min(<int>level, LEVELS - 1))
+    return length
 
 
 cdef float odds(const Candidate* candidate, const float* weights) noexcept:

@@ -1,7 +1,13 @@
 from typing import final
 
+import numpy as np
+
+SLOT: np.dtype[np.void]
+
 @final
 class Table:
     def __new__(cls, max_bytes: int) -> Table: ...
     @property
     def nbytes(self) -> int: ...
+    def used_slots(self) -> np.ndarray: ...
+    def fill(self, slots: np.ndarray) -> None: ...

@@ -1,9 +1,16 @@
 """A hash table from contexts to their followers, which forgets old requests at its memory cap."""
 
 cimport cython
-from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free
-from libc.string cimport memset
+from libc.string cimport memcpy, memset
+
+import numpy as np
+
+# A `Slot`, for NumPy.
+SLOT = np.dtype([
+    ("key", "u8"), ("tokens", "u4", FOLLOWERS), ("amounts", "u2", FOLLOWERS), ("request", "u4"),
+    ("size", "u1"), ("visits", "u1"), ("generated", "u1"), ("unused", "u1")])
 
 
 cdef enum:
@@ -24,6 +31,25 @@ cdef class Table:
     @property
     def nbytes(self):
         return (self.capacity + PROBES) * sizeof(Slot)
+
+    def used_slots(self):
+        """A copy of them."""
+        slots = np.frombuffer((<char*>self.slots)[:self.nbytes], SLOT)
+        return slots[slots["key"] != 0]
+
+    def fill(self, slots):
+        """Takes in those slots, as no request's. Where there is no room, the earlier ones stay."""
+        cdef const uint8_t[::1] data = np.ascontiguousarray(slots, SLOT).view(np.uint8)
+        cdef Slot slot
+        cdef int64_t index
+        # Slots in a table's order would all crowd into one end of a table that is still small.
+        while self.capacity < min(self.most, 2 * len(slots)):
+            self.grow()
+        for index in reversed(range(len(slots))):
+            memcpy(&slot, &data[index * sizeof(Slot)], sizeof(Slot))
+            slot.request, slot.size = 0, min(slot.size, FOLLOWERS)
+            if slot.key:
+                self.claim(slot.key, 0)[0] = slot
 
     cdef Slot* place_for(self, uint64_t key) noexcept:
         """The key's slot, or else an empty one, or else that of the oldest request."""

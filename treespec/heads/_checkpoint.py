@@ -80,6 +80,10 @@ class Checkpoint:
                 return {name: each for file in files for name, each in _read(file).items()}
         raise ValueError("it has neither model.safetensors nor pytorch_model.bin")
 
+    def file(self, name: str) -> Path | None:
+        path = self._folder(name) / name
+        return path if path.exists() else None
+
     def _folder(self, pattern: str) -> Path:
         if self.is_local:
             return Path(self.name)

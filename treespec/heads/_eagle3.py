@@ -18,6 +18,7 @@ FAMILIES: dict[str, Any] = {
     "qwen3": (qwen3.Qwen3DecoderLayer, qwen3.Qwen3RotaryEmbedding, qwen3.Qwen3Model.config_class),
 }
 IDS = "eagle_aux_hidden_state_layer_ids"
+SWITCHES = "norm_before_residual", "norm_output", "norm_before_fc", "fc_norm"
 
 
 class Eagle3(Trained, Autoregressive):
@@ -36,10 +37,8 @@ class Eagle3(Trained, Autoregressive):
             self.read_layers(nested, IDS, 1)
         else:
             self.read_layers(top, IDS, 0, [2, last // 2, last - 3])
-        self.norm_before_residual, self.norm_output, before_fc, each_state = (
-            top.get(name, bool, False)
-            for name in ("norm_before_residual", "norm_output", "norm_before_fc", "fc_norm")
-        )
+        self.switches = {name: top.get(name, bool, False) for name in SWITCHES}
+        self.norm_before_residual, self.norm_output, before_fc, each_state = self.switches.values()
         top.require(target_hidden_size=width)
         nested.require(
             use_aux_hidden_state=True,
@@ -84,7 +83,8 @@ class Eagle3(Trained, Autoregressive):
         rotation = self.rotary_emb(hidden, positions)
         shared = {"position_embeddings": rotation, "attention_mask": mask, CACHE: cache}
         normed = first.hidden_norm(hidden)
-        paired = torch.cat([first.input_layernorm(self.embed(tokens)), normed], -1)
+        embedded = self.embed(tokens).detach().to(hidden.dtype)  # Training leaves the target alone.
+        paired = torch.cat([first.input_layernorm(embedded), normed], -1)
         hidden = (normed if self.norm_before_residual else hidden) + first.self_attn(
             paired, **shared
         )[0]
@@ -95,4 +95,8 @@ class Eagle3(Trained, Autoregressive):
         return output
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.unembed(hidden if self.norm_output else self.norm(hidden))
+        return self.unembed(self.final_norm(hidden))
+
+    def final_norm(self, hidden: Tensor) -> Tensor:
+        normed: Tensor = hidden if self.norm_output else self.norm(hidden)
+        return normed

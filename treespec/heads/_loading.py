@@ -53,7 +53,7 @@ def _trained_head(settings: Settings, tensors: Callable[[], dict[str, Tensor]], 
     if settings.get("model_type", str, None) == "muse_glimmer_assistant":  # It leaves that out.
         settings.values.setdefault("vocab_size", model.config.get_text_config().vocab_size)
     try:
-        head = _family(settings)(settings, model)
+        head = family_of(settings)(settings, model)
     except (LookupError, ArithmeticError, TypeError, RuntimeError) as error:
         raise ValueError(f"no layer can be built from its config ({error!r})") from error
     dtype = model.get_input_embeddings().weight.dtype
@@ -61,7 +61,7 @@ def _trained_head(settings: Settings, tensors: Callable[[], dict[str, Tensor]], 
     return head  # type: ignore[no-any-return]
 
 
-def _family(settings: Settings) -> Any:
+def family_of(settings: Settings) -> Any:
     if (kind := settings.get("speculators_model_type", str, None)) is not None:
         if kind not in FAMILIES:
             raise ValueError(f"its type is {kind!r}, and treespec has {', '.join(FAMILIES)}")

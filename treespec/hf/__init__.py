@@ -19,6 +19,7 @@ from treespec.hf._engine import Engine
 from treespec.hf._heads import load_drafter
 from treespec.hf._prepack import prepack
 from treespec.hf._stats import Stats
+from treespec.training._train import train
 
 __all__ = [
     "BatchDrafter",
@@ -31,5 +32,6 @@ __all__ = [
     "generate",
     "load_drafter",
     "prepack",
+    "train",
     "tree_decoding",
 ]

@@ -8,7 +8,13 @@ import torch
 
 from treespec.decode import _cuda_graph
 from treespec.decode._devices import HOST, state_device
-from treespec.decode._drafts import BatchDrafts, Drafts, RequestDrafts, is_batch_drafter
+from treespec.decode._drafts import (
+    BatchDrafts,
+    Drafts,
+    DraftsMaker,
+    RequestDrafts,
+    is_batch_drafter,
+)
 from treespec.decode._graphs import warn_without_graphs
 from treespec.decode._protocols import Target
 from treespec.decode._sizing import FixedSize, TimedSize, UntimedSize
@@ -88,6 +94,8 @@ def drafts_for(options: Options, slots: Slots, target: Target) -> Drafts:
         return drafter._drafts(slots, target, options.shape, options.new_lookup)
     if type(drafter) is ModelDrafter:
         return ModelDrafts(drafter, slots)
+    if isinstance(drafter, DraftsMaker):
+        return drafter.drafts(slots)
     if is_batch_drafter(drafter):
         return BatchDrafts(drafter, slots)
     return RequestDrafts(drafter, slots, target.vocabulary)

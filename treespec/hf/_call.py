@@ -11,7 +11,7 @@ import torch
 
 from treespec.decode._batch import Batch
 from treespec.decode._chains import feed_chains
-from treespec.decode._drafts import is_batch_drafter
+from treespec.decode._drafts import DraftsMaker, is_batch_drafter
 from treespec.decode._graphs import warn_without_graphs
 from treespec.decode._protocols import Output, Prefill
 from treespec.decode._request import Request
@@ -75,7 +75,7 @@ class Call:
             if steps.uncached:
                 steps.lend_cache()
         self.head = options.drafter._head if type(options.drafter) is HeadDrafter else None
-        if is_batch_drafter(options.drafter):
+        if is_batch_drafter(options.drafter) or isinstance(options.drafter, DraftsMaker):
             steps.layers = tuple(options.drafter.layers)
         self.watch, options.stats.method, options.stats.reason = Stopwatch(options.stats), "", ""
 

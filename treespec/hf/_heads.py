@@ -3,10 +3,13 @@
 import copy
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import AutoTokenizer
+from transformers.utils.hub import cached_file
 
 from treespec.core._accepted import Accepted
 from treespec.core._topology import Topology
@@ -17,27 +20,31 @@ from treespec.decode._protocols import Output, Prefill, State, Target
 from treespec.decode._sizing import WIDEST
 from treespec.decode._slots import Slots
 from treespec.decode._workspace import Workspace
+from treespec.drafters._drafters import Merged
 from treespec.drafters._protocol import Drafter
+from treespec.heads._checkpoint import Checkpoint
 from treespec.heads._drafting import HeadDrafts
 from treespec.heads._head import Head
 from treespec.heads._loading import head_of, load_head, naming
 from treespec.heads._mtp import Mtp
 from treespec.targets._attention import OwnAttention
 from treespec.targets._hooks import muted
-from treespec.targets._models import Obstacle, device_of
+from treespec.targets._models import Obstacle, device_of, text_config
 from treespec.targets._records import record_of
 from treespec.targets._wrappers import unwrapped
 from treespec.targets.exactness._method import attention_for_drafting
 
+TABLE_FILE = "lookup.safetensors"
+
 
 def load_drafter(
     name_or_folder: str | os.PathLike[str], model: Any, *, lookup: bool | Drafter = True
-) -> "HeadDrafter":
-    """Loads an EAGLE-3, DFlash or DSpark head, or a Gemma 4 assistant, for `model`.
+) -> "HeadDrafter | Drafter":
+    """Loads a folder from `train`, an EAGLE-3, DFlash or DSpark head, or a Gemma 4 assistant.
 
     The name "mtp" stands for the model's own MTP layers. With `lookup`, each call's trees also hold
-    the guesses of a new `Merged`, or of the drafter that is given. A head that does not fit the
-    model is a ValueError. No code from the checkpoint is run.
+    the guesses of the folder's primed table or a new `Merged`, or of the drafter that is given. A
+    head or table that does not fit the model is a ValueError. No code from the checkpoint is run.
     """
     if not isinstance(name_or_folder, str | os.PathLike):
         raise TypeError(f"a head's name must be a string or a path, got {name_or_folder!r:.60}")
@@ -55,11 +62,38 @@ def load_drafter(
             except Obstacle:  # It may be about the target's other layers.
                 head.attention = OwnAttention
         else:
-            head = load_head(os.path.expanduser(name), model)
+            checkpoint = Checkpoint(os.path.expanduser(name))
+            if lookup is True and (table := read_table(checkpoint, model)) is not None:
+                lookup = table
+            if checkpoint.file(TABLE_FILE) and not checkpoint.file("config.json"):
+                if isinstance(lookup, bool):
+                    raise ValueError("it has a lookup table and no head, so lookup cannot be False")
+                return lookup
+            head = load_head(checkpoint.name, model)
     return HeadDrafter(head, model, lookup)
 
 
-def named_drafter(name: str | os.PathLike[str], model: Any) -> "HeadDrafter":
+def read_table(checkpoint: Checkpoint, model: Any) -> Merged | None:
+    if (path := checkpoint.file(TABLE_FILE)) is None:
+        return None
+    table, vocabulary = Merged.load(path, _tokenizer_of(model)), text_config(model).vocab_size
+    if (last := table._last_token) >= vocabulary:
+        raise ValueError(
+            f"its table has the token {last}, so it is not for this tokenizer of {vocabulary}"
+        )
+    return table
+
+
+def _tokenizer_of(model: Any) -> Any:
+    """The one that was saved with the model, if that is on this machine."""
+    with suppress(OSError, ValueError, ImportError):
+        if cached_file(model.name_or_path, "tokenizer_config.json", local_files_only=True):
+            options = {"local_files_only": True, "trust_remote_code": False}
+            return AutoTokenizer.from_pretrained(model.name_or_path, **options)
+    return None
+
+
+def named_drafter(name: str | os.PathLike[str], model: Any) -> "HeadDrafter | Drafter":
     """A model keeps the last head that was named for it."""
     record = record_of(model)
     key = name, os.path.abspath(name), _fingerprint(model)

@@ -10,7 +10,7 @@ from treespec.core._checks import checked_integer
 from treespec.core._choices import MAX_PATHS
 from treespec.core._shape import TreeShape
 from treespec.core._topology import Topology, in_choice_order
-from treespec.decode._drafts import is_batch_drafter
+from treespec.decode._drafts import DraftsMaker, is_batch_drafter
 from treespec.decode._stats import Stats
 from treespec.drafters._drafters import Merged, as_topology
 from treespec.drafters._protocol import Drafter
@@ -100,11 +100,14 @@ def _choose_drafter(
 ) -> Any:
     if drafter is None:
         return assistant_drafter(assistant, model) or ModelDrafter(assistant, shape)
+    if isinstance(drafter, DraftsMaker):
+        return drafter
     is_name = isinstance(drafter, str | PathLike)
     if assistant is not None or not (shape is None or is_name or type(drafter) is HeadDrafter):
         raise ValueError("assistant_model and shape choose a drafter, so they cannot come with one")
     if is_name:
-        return named_drafter(drafter, model)
+        found = named_drafter(drafter, model)
+        return found._variant(shape) if shape is not None and type(found) is Merged else found
     if isinstance(drafter, HeadDrafter):
         drafter._check_target(model)
     has_start = callable(getattr(drafter, "start", None))

@@ -1,10 +1,13 @@
 """Loading a model to serve, by the names that transformers' own server takes."""
 
+from os.path import expanduser
 from typing import Any
 
 from transformers.cli.serving.model_manager import ModelLoader
 
 from treespec import drafters, hf
+from treespec.heads._checkpoint import Checkpoint
+from treespec.hf._heads import read_table
 
 
 def load(
@@ -16,5 +19,11 @@ def load(
     except (OSError, ValueError) as error:
         raise ValueError(f"cannot load the model {name}: {error}") from error
     lookup = drafters.Merged() if learns else None
+    if (
+        learns
+        and head not in (None, "mtp")
+        and (table := read_table(Checkpoint(expanduser(str(head))), model))
+    ):
+        lookup = table._variant(keeps_learning=True)
     drafter = lookup if head is None else hf.load_drafter(head, model, lookup=lookup or True)
     return model, processor, drafter

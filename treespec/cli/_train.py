@@ -1,0 +1,64 @@
+"""Train a drafter for a model, on chats that the model writes itself."""
+
+import math
+import shlex
+import sys
+from argparse import ArgumentParser, Namespace
+from time import monotonic
+
+from treespec.cli._bench._prompts import read_prompts
+from treespec.cli._models import MODEL_HELP, add_device_arguments, device_and_dtype, load_model
+
+EXIT_SECONDS = 3  # that Python takes to start and to end, with torch
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", help=MODEL_HELP)
+    add("--out", required=True, metavar="FOLDER", help="a new folder, or an earlier run's to go on")
+    add("--minutes", type=float, default=10, help="for the whole command (default: %(default)s)")
+    add("--prompts", metavar="FILE", help="answer these, in any form that bench reads")
+    kinds = parser.add_mutually_exclusive_group()
+    kinds.add_argument("--no-head", action="store_true", help="make only the lookup table")
+    kinds.add_argument("--from", dest="start", metavar="HEAD", help="start from this EAGLE-3 head")
+    add_device_arguments(parser)
+
+
+def run(options: Namespace) -> int:
+    start = monotonic()
+    if not 0 < options.minutes < math.inf:
+        raise ValueError(f"--minutes must be above 0, got {options.minutes}")
+    found = None if options.prompts is None else read_prompts(options.prompts)
+    device, dtype = device_and_dtype(options)
+    import transformers
+
+    from treespec import hf
+    from treespec.training._folder import check_folder
+    from treespec.training._questions import Prompt
+
+    check_folder(options.out)
+    model = load_model(options.model, device, dtype)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+    # Loading counts, but a long download may not take the whole budget.
+    minutes = max(options.minutes - (monotonic() - start + EXIT_SECONDS) / 60, options.minutes / 2)
+    try:
+        trained = hf.train(
+            model,
+            tokenizer,
+            options.out,
+            prompts=found and [Prompt(each.chat, each.later_turns) for each in found],
+            minutes=minutes,
+            head=not options.no_head,
+            start_from=options.start,
+        )
+    except (KeyboardInterrupt, OSError):
+        print(
+            f"Stopped early. The same command goes on from what {options.out} has.", file=sys.stderr
+        )
+        raise
+    print(
+        f"On held-out chats: {trained.tokens_per_pass:.2f} tokens a pass at 15 nodes, and "
+        f"{trained.speedup:.2f}x the speed without drafts. To use it:"
+    )
+    print(" ", shlex.join(["treespec", "serve", options.model, "--drafter", options.out]))
+    return 0

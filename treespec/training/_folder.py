@@ -1,0 +1,110 @@
+"""A drafter's folder. Each file is replaced whole, and any mix of old and new ones is a drafter."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import filelock
+import safetensors.torch
+from torch import Tensor
+
+from treespec.core._files import write_whole
+from treespec.hf._heads import TABLE_FILE
+from treespec.targets._fingerprint import checksum
+
+PROGRESS_FILE, WORK_FOLDER = "treespec-training.json", "chats"
+
+
+@dataclass
+class Progress:
+    """What a later run needs. Its file also marks the folder as treespec's own."""
+
+    model: str  # a digest of its weights
+    version: int = 1
+    layers: list[int] = field(default_factory=list)  # whose states the chats have
+    # For each time that it was saved: the minutes of training so far, and the tokens a pass.
+    history: list[tuple[float, float]] = field(default_factory=list)
+
+
+class Folder:
+    def __init__(self, path: Path, progress: Progress) -> None:
+        self.path, self.progress, self.table = path, progress, path / TABLE_FILE
+        self.chats, self.held_out = path / WORK_FOLDER / "training", path / WORK_FOLDER / "held-out"
+
+    @property
+    def has_head(self) -> bool:
+        return (self.path / "config.json").exists()
+
+    def use_layers(self, layers: tuple[int, ...]) -> None:
+        """Drops what was recorded for another head, or for none."""
+        if self.progress.layers != [*layers]:
+            for each in self.chats.glob("*.states"):
+                each.unlink()
+            shutil.rmtree(self.held_out, ignore_errors=True)
+            self.progress.layers = [*layers]
+            self.save_progress()
+
+    def save_head(self, config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+        """The config comes last, as it is what says that there is a head."""
+        write_whole(
+            self.path / "model.safetensors", safetensors.torch.save(tensors, {"format": "pt"})
+        )
+        write_whole(self.path / "config.json", json.dumps(config, indent=2).encode())
+
+    def save_progress(self) -> None:
+        write_whole(self.path / PROGRESS_FILE, json.dumps(asdict(self.progress)).encode())
+
+
+def check_folder(name: str | os.PathLike[str]) -> Path:
+    """It must be new, empty, or one that an earlier run has made."""
+    path = Path(name).expanduser()
+    if path.exists() and not path.is_dir():
+        raise ValueError(f"{name} is a file, and a drafter needs a folder")
+    if path.exists() and not (path / PROGRESS_FILE).exists() and any(path.iterdir()):
+        raise ValueError(
+            f"{name} has files that treespec train did not write, so name a new folder"
+        )
+    return path
+
+
+@contextmanager
+def opened(name: str | os.PathLike[str], model: Any) -> Iterator[Folder]:
+    path, digest = check_folder(name), hashlib.sha256(repr(checksum(model)).encode()).hexdigest()
+    path.mkdir(parents=True, exist_ok=True)
+    folder = Folder(path, Progress(digest))
+    if not (file := path / PROGRESS_FILE).exists():
+        folder.save_progress()
+    try:
+        lock = filelock.FileLock(path / WORK_FOLDER / "lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise ValueError(f"another run is training in {name}") from None
+    with lock:
+        folder.progress = _read_progress(file)
+        has_work = folder.table.exists() or any(folder.chats.glob("*.text"))
+        if folder.progress.model != digest and has_work:
+            raise ValueError(
+                f"{name} was trained for other weights, or another dtype. Name a new folder, and "
+                "give this one as the head to start from"
+            )
+        folder.progress.model = digest
+        folder.save_progress()
+        for each in path.rglob(".*.part"):  # from a run that was killed
+            each.unlink()
+        yield folder
+
+
+def _read_progress(file: Path) -> Progress:
+    try:
+        progress = Progress(**json.loads(file.read_bytes()))
+        progress.history = [(float(minutes), float(rate)) for minutes, rate in progress.history]
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ValueError(f"{file} is damaged, or comes from a newer treespec: {error}") from None
+    if progress.version != 1:
+        raise ValueError(f"{file} comes from a newer treespec")
+    return progress

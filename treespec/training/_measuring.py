@@ -1,0 +1,45 @@
+"""How well a drafter does, by real decoding of the prompts of held-out chats."""
+
+from time import monotonic
+from typing import Any
+
+import torch
+
+from treespec.decode._stats import Stats
+from treespec.hf._generate import generate
+from treespec.targets._models import device_of, position_limit
+from treespec.training._chats import Chat
+from treespec.training._writing import GREEDY, ONE_TEXT
+
+NODES, NEW_TOKENS = 15, 96
+
+
+def tokens_per_pass(model: Any, drafter: Any, chats: list[Chat], seconds: float) -> float:
+    (stats,) = _decode(model, [{"drafter": drafter, "nodes": NODES}], chats, seconds)
+    return stats.tokens_per_pass
+
+
+def speedup(model: Any, drafter: Any, chats: list[Chat], seconds: float) -> float:
+    """Over decoding without drafts on the same kernels, from the first token on."""
+    runs = _decode(model, [{"drafter": drafter}, {"nodes": 0}], chats, seconds)
+    ours, plain = (each.tokens / (each.seconds - each.prefill_seconds) for each in runs)
+    return ours / plain
+
+
+def _decode(
+    model: Any, sides: list[dict[str, Any]], chats: list[Chat], seconds: float
+) -> list[Stats]:
+    """As many of the chats as there is time for, with each side's options."""
+    runs, end = [Stats() for _ in sides], monotonic() + seconds
+    for chat in chats:
+        ids, start = (
+            chat.tokens[None, : chat.prompt_length].to(device_of(model), torch.long),
+            monotonic(),
+        )
+        settings: dict[str, Any] = GREEDY | ONE_TEXT | {"attention_mask": torch.ones_like(ids)}
+        settings["max_new_tokens"] = min(NEW_TOKENS, position_limit(model) - ids.shape[1])
+        for options, stats in zip(sides, runs, strict=True):
+            generate(model, ids, **settings, **options, max_time=seconds / len(sides), stats=stats)
+        if 2 * monotonic() - start > end:
+            break
+    return runs

@@ -1,0 +1,123 @@
+"""What the model is asked: the user's prompts, or else questions that it writes itself."""
+
+import random
+import re
+import warnings
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from itertools import count
+from typing import Any, NamedTuple
+
+LONGEST_PROMPT, LONGEST_QUESTION = 2048, 32  # in tokens
+# The model completes each. Those with a blank get a word of its vocabulary, to vary the subjects.
+OPENERS = """What is|What are the|How do I|How does|How can|Why|Why do|Explain how|Explain the
+Describe the|Write a|Write a Python function|Write a short story about|Write a poem about|Give me
+List|Can you|I need|I'm|Suggest|Compare|Tell me about|Who|When did|Where|Summarize|If a|Should I
+Rewrite this sentence:|Draft an email|Is it|Imagine you are|Help me|Create a|Discuss the
+What is the history of {}|Why is {}|How does {}|Tell me about {}|Write a story about {}
+Write an essay on {}|Explain the role of {}|What are the effects of {}|Give me advice on {}
+Describe {}|What do you think of {}|I have a question about {}|Who was the first {}"""
+Messages = list[dict[str, str]]
+
+
+class Prompt(NamedTuple):
+    chat: Messages  # It ends with the user's message.
+    later_turns: Sequence[str] = ()
+
+
+class Turn(NamedTuple):
+    ids: list[int]
+    is_answer: bool  # or else it is the model's guess at a user's question
+
+
+Script = Generator[Turn, list[int], None]  # One chat. It is sent the new tokens of each turn.
+
+
+def read_prompts(given: Iterable[Any]) -> list[Prompt]:
+    if isinstance(given, str | bytes | dict) or not isinstance(given, Iterable):
+        raise TypeError(f"prompts must be a list of texts or of chats, got {given!r:.60}")
+    prompts = []
+    for at, each in enumerate(given):
+        chat = [{"role": "user", "content": each}] if isinstance(each, str) else each
+        if not (isinstance(each, Prompt) or _is_chat(chat)):
+            raise TypeError(
+                f"prompts[{at}] must be a text, or a list of messages with a role and a text as "
+                f"their content, got {each!r:.60}"
+            )
+        prompts.append(each if isinstance(each, Prompt) else Prompt(chat))
+    if not prompts:
+        raise ValueError("prompts must not be empty; with None, the model writes its own")
+    return prompts
+
+
+def _is_chat(value: Any) -> bool:
+    return (
+        isinstance(value, list)
+        and bool(value)
+        and all(
+            isinstance(each, dict) and "role" in each and isinstance(each.get("content"), str)
+            for each in value
+        )
+    )
+
+
+class Questions:
+    def __init__(self, tokenizer: Any, prompts: list[Prompt] | None, longest: int) -> None:
+        """`longest` is the most tokens that leave the model room for an answer."""
+        self._tokenizer, self._longest = tokenizer, min(longest, LONGEST_PROMPT)
+        self._rng, self._prompts = random.Random(), prompts or []
+        words = (tokenizer.decode([each]).strip() for each in range(min(len(tokenizer), 2**15)))
+        self._words = [each for each in words if re.fullmatch("[A-Za-z]{6,}", each)] or ["a"]
+        if prompts:
+            self._prompts = [each for each in prompts if self._fits(self._encode(each.chat))]
+            about = f"prompts have over {self._longest} tokens, or none"
+            if not self._prompts:
+                raise ValueError(f"all {about}")
+            if skipped := len(prompts) - len(self._prompts):
+                warnings.warn(f"{skipped} {about}, and are left out", RuntimeWarning, 4)
+
+    def split(self, held_out: int) -> tuple[list[Script], Iterator[Script]]:
+        """Up to that many chats to measure on, and endless others. Each run has the same split."""
+        prompts = random.Random(0).sample(self._prompts, len(self._prompts))
+        taken = min(held_out, len(prompts) // 8)
+        first = [self._asked(Prompt(each.chat)) for each in prompts[:taken]]
+        return first or [self._invented() for _ in range(held_out)], self._endless(prompts[taken:])
+
+    def _endless(self, prompts: list[Prompt]) -> Iterator[Script]:
+        for _ in count():
+            self._rng.shuffle(prompts)
+            yield from map(self._asked, prompts) if prompts else [self._invented()]
+
+    def _asked(self, prompt: Prompt) -> Script:
+        chat = list(prompt.chat)
+        for later in (*prompt.later_turns, ""):
+            if not self._fits(ids := self._encode(chat)):
+                return
+            answer = self._tokenizer.decode((yield Turn(ids, True)), skip_special_tokens=True)
+            chat += [{"role": "assistant", "content": answer}, {"role": "user", "content": later}]
+
+    def _invented(self) -> Script:
+        tokenizer, rng = self._tokenizer, self._rng
+        opener = rng.choice(re.split(r"[|\n]", OPENERS)).format(rng.choice(self._words))
+        ids = tokenizer.encode(opener)
+        if tokenizer.chat_template:
+            whole = tokenizer.apply_chat_template(
+                [{"role": "user", "content": opener}], tokenize=False
+            )
+            ids = tokenizer.encode(whole.rpartition(opener)[0] + opener, add_special_tokens=False)
+        rest = yield Turn(ids[-self._longest :] or [0], False)
+        question = opener + tokenizer.decode(rest, skip_special_tokens=True).partition("\n")[0]
+        ids = self._encode([{"role": "user", "content": question}]) or ids + rest
+        yield Turn(ids[-self._longest :], True)
+
+    def goes_on(self, question: list[int]) -> bool:
+        return not re.search(r"[?\n]", self._tokenizer.decode(question[-1:]))
+
+    def _encode(self, chat: Messages) -> list[int]:
+        """Without a template, a chat's messages are paragraphs."""
+        tokenizer = self._tokenizer
+        if not tokenizer.chat_template:
+            return list(tokenizer.encode("\n\n".join(each["content"] for each in chat)))
+        return list(tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"])
+
+    def _fits(self, ids: list[int]) -> bool:
+        return 0 < len(ids) <= self._longest

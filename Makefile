@@ -104,7 +104,7 @@ test-gpu-graphs:
 test-gpu-engine:
 	$(GPU_PYTHON) -m pytest -q -m gpu tests/hf
 test-gpu-heads:
-	$(GPU_PYTHON) -m pytest -q -m gpu tests/heads
+	$(GPU_PYTHON) -m pytest -q -m gpu tests/heads tests/training
 test-gpu-calls:
 	$(GPU_PYTHON) -m bench.gpu_calls
 	$(GPU_PYTHON) -m bench.ratios gpu
@@ -120,6 +120,8 @@ bench-model: dev
 	$(BIN)/python -m bench.kernels
 	$(BIN)/python -m bench.decoding
 	$(BIN)/python -m bench.batches
+	$(BIN)/python -m bench.serving
+	$(BIN)/python -m bench.prefill_logits
 	$(BIN)/python -m bench.hybrids
 	$(BIN)/python -m bench.media
 

@@ -50,6 +50,8 @@ def run_command(words, cleanup):
         server = Server([SCRIPT, *words[1:], "--port", "0"], words[2], Path("server.log"))
         cleanup.callback(server.stop)
         return server.connect()
+    elif words[:2] == ["treespec", "train"]:
+        assert main([*words[1:], "--minutes", "0.05"]) == 0
     elif words[0] != "sglang":  # tests/sglang runs that one.
         shorter = ["--every", "9"] * (words[1] == "bench") + ["--max-new-tokens", "4"]
         assert main([*words[1:], *shorter]) == 0

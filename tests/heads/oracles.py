@@ -94,14 +94,17 @@ def eagle3(folder, family="llama", layer=(("num_hidden_layers", 1),), reads=READ
     model, head, names = by_speculators(
         folder, "Eagle3", family, layer, reads=reads, ttt_steps=3, **switches
     )
+    return Case(model, folder / "head", eagle3_oracle(model, head, reads), names)
 
+
+def eagle3_oracle(model, head, reads):
     def oracle(text, path):
         tokens = torch.tensor([text[1:] + path + [0] * len(path)])
         inputs = states_of(model, text, reads, tokens.shape[1]), tokens, torch.zeros_like(tokens)
         logits = outputs_of(head.lm_head, lambda: head(*inputs, ttt_steps=1 + len(path)))
         return logits[-1][0, len(text) - 2]
 
-    return Case(model, folder / "head", oracle, names)
+    return oracle
 
 
 def original_eagle3(folder, reads, **extra):

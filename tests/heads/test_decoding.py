@@ -8,7 +8,7 @@ import copy
 import json
 import pickle
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partialmethod
 from pathlib import Path
 from unittest.mock import patch
 
@@ -24,6 +24,8 @@ from tests.hf.comparing import INPUTS, OPTIONS, compare
 from tests.hf.tiny import BATCH
 from tests.selection import long_but
 from treespec import Topology, TreeShape
+from treespec.decode._merging import MergedDrafts
+from treespec.drafters import Merged
 from treespec.heads._drafting import HeadDrafts
 from treespec.hf import Stats, generate, load_drafter
 from treespec.targets._transformers import CACHE
@@ -243,3 +245,22 @@ def test_a_shape_is_drafted_to_its_full_depth():
         target(), tiny.PROMPT, max_new_tokens=99, drafter=TINY / "eagle3", shape=chain, stats=stats
     )
     assert stats.rows > 11 * (stats.passes - 1)
+
+
+def test_a_head_rests_while_the_lookup_copies_and_drafts_where_it_pays(monkeypatch):
+    """The costs are fixed here: the head takes a sixth of a step."""
+    calls, propose = [], HeadDrafts.propose
+    monkeypatch.setattr(HeadDrafts, "propose", lambda *a: calls.append(1) or propose(*a))
+    monkeypatch.setattr(
+        MergedDrafts, "pay", partialmethod(lambda *a, pay: pay(a[0], 1 / 6), pay=MergedDrafts.pay)
+    )
+    kept, shares = Merged(), []
+    for length in 20, 200, 200:  # By the last, the lookup knows the text.
+        calls.clear()
+        drafter, stats = load_drafter(TINY / "eagle3", target(), lookup=kept), Stats()
+        generate(
+            target(), tiny.PROMPT, drafter=drafter, stats=stats, nodes=7, max_new_tokens=length
+        )
+        shares.append(len(calls) / stats.passes)
+    assert shares[0] > 0.6
+    assert shares[2] < 0.3

@@ -13,6 +13,8 @@ from tests.hf.tiny import BATCH
 from tests.selection import long_but
 from treespec import Topology, Tree
 from treespec.core._topology import in_choice_order
+from treespec.decode import _merging
+from treespec.decode._sizing import Credit
 from treespec.heads import _drafting
 from treespec.heads._drafting import HeadDrafts
 from treespec.heads._growth import Shaped
@@ -24,6 +26,7 @@ PATHS = [[0], [1], [2], [0, 1], [2, 0], [2, 1], [2, 1, 0], [0, 1, 1], [2, 1, 0, 
 SHAPE = in_choice_order(Topology.from_choices(PATHS))
 FAMILIES = ["eagle3", "dflash", "dspark, rnn", "mtp, glm", "mtp, deepseek", "gemma4, clustered"]
 FAMILIES += ["mtp, qwen"]
+READ = "self.last.copy_(self._read(self.context, states, tokens, position, counts, self.last))"
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values`")  # in the oracles
 
 
@@ -63,7 +66,7 @@ def check_draft(case, drafting, state, texts):
         assert stated[at, last] == pytest.approx(float(logprob), abs=2e-3)
 
 
-def decode_and_check(case, monkeypatch, inputs, cache=None, drafter=None, **options):
+def decode_and_check(case, monkeypatch, inputs, cache=None, drafter=None, depths=None, **options):
     """Checks the head before each step. Returns the sequences.
 
     The lookup hides the true tokens behind wrong ones, so that long paths are committed.
@@ -77,6 +80,7 @@ def decode_and_check(case, monkeypatch, inputs, cache=None, drafter=None, **opti
     real = torch.nn.functional.pad(mask, (0, 14), value=1) == 1
     drafter = drafter or load_drafter(case.name, case.model)
     drafter._lookup, stats, checked = hedging(expected[:, length:]), Stats(), []
+    drafter._lookup.depths = iter(depths) if depths else drafter._lookup.depths
     prepare = HeadDrafts.prepare
 
     def prepare_and_check(drafting, nodes, cost):
@@ -93,7 +97,7 @@ def decode_and_check(case, monkeypatch, inputs, cache=None, drafter=None, **opti
             case.model, **options, drafter=drafter, nodes=63, stats=stats, **{CACHE: cache}
         )
     assert torch.equal(found, expected)
-    assert len(checked) >= 3
+    assert len(checked) >= (2 if depths else 3)
     assert stats.drafted >= 6 * len(found)
     return found
 
@@ -101,6 +105,14 @@ def decode_and_check(case, monkeypatch, inputs, cache=None, drafter=None, **opti
 @pytest.mark.parametrize("name", long_but(oracles.CASES, *FAMILIES))
 def test_in_a_padded_batch_after_each_commit(cases, name, monkeypatch):
     decode_and_check(cases(name), monkeypatch, BATCH)
+
+
+@pytest.mark.parametrize("name", long_but(FAMILIES, "eagle3", "dflash"))
+def test_after_steps_in_which_the_head_rested(cases, name, monkeypatch):
+    """The requests' paths differ in length, so the rows that it catches up on must close up."""
+    monkeypatch.setattr(Credit, "book", lambda *_: 2)
+    monkeypatch.setattr(_merging, "SURENESS", [])
+    decode_and_check(cases(name), monkeypatch, BATCH, depths=(2, 1, 3))
 
 
 @pytest.mark.parametrize("name", ["eagle3", "dflash, a window", "mtp, deepseek"])
@@ -131,23 +143,22 @@ def test_with_a_cache_from_an_earlier_turn(cases, name, cut, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("right", "wrong"),
+    ("function", "right", "wrong"),
     [
-        ("accepted.rows[:, path].clamp", "(accepted.rows[:, path] - 1).clamp"),
-        ("state.position, accepted", "state.position + 1, accepted"),
+        (HeadDrafts.commit, "accepted.rows[:, path].clamp", "(accepted.rows[:, path] - 1).clamp"),
+        (HeadDrafts.commit, "state.position.clone()", "state.position + 1"),
         # The second row of each path goes back to what a draft had left there.
         (
-            "self.last.copy_(self._read(self.context, *text, self.last))",
+            HeadDrafts._catch_up,
+            READ,
             "keys, at = self.context.cache.groups[0].layers[0].keys, self.context.past[0] + 1; "
-            "stale = keys[0, :, at].clone(); "
-            "self.last.copy_(self._read(self.context, *text, self.last)); "
-            "keys[0, :, at] = stale",
+            f"stale = keys[0, :, at].clone(); {READ}; keys[0, :, at] = stale",
         ),
     ],
     ids=["a shifted feature", "a shifted position", "a stale cache row"],
 )
 @pytest.mark.parametrize("name", ["eagle3", "dflash", "mtp, glm"])
-def test_a_planted_bug_is_caught(cases, name, right, wrong, monkeypatch):
-    plant(monkeypatch, HeadDrafts.commit, right, wrong)
+def test_a_planted_bug_is_caught(cases, name, function, right, wrong, monkeypatch):
+    plant(monkeypatch, function, right, wrong)
     with pytest.raises(AssertionError, match="Tensor-likes are not close"):
         decode_and_check(cases(name), monkeypatch, BATCH)

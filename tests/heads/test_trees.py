@@ -6,7 +6,8 @@ import torch
 
 from tests import plain
 from treespec import Tree
-from treespec.decode._candidates import Candidates, Source, merge
+from treespec.decode._candidates import Candidates, Source
+from treespec.decode._merging import merge
 from treespec.heads._growth import Beam, grow
 
 

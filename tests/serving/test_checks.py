@@ -300,6 +300,18 @@ def test_an_image_as_data_reaches_the_model_from_every_place(server):
     server.refuses(messages=said(image(as_url(png("red")[:45]))))
 
 
+def test_choices_share_an_image_that_is_encoded_once(server):
+    def answer(**fields):
+        messages = said(image(as_url(png("red"))), {"type": "text", "text": "ab"})
+        found = server.post(CHAT, {"messages": messages, "temperature": 1, **fields}).json()
+        return [each["message"]["content"] for each in found["choices"]]
+
+    before = len(server.calls)
+    together = answer(n=3, seed=1)
+    assert len(server.calls) == before + 1
+    assert together == [answer(seed=seed)[0] for seed in (1, 2, 3)]
+
+
 def test_an_allowed_host_is_fetched_from_and_may_redirect_only_to_itself(
     server, site, monkeypatch, request
 ):

@@ -175,6 +175,7 @@ def test_a_full_queue_is_a_429_until_a_client_hangs_up(stream):
             host.chat()
         assert second.exception() is not None
         host.wait_for('answers_total{finish_reason="abort"}', 1)
+        host.wait_for("requests_waiting", 0)
         first.close()
         host.wait_for("requests_running", 0)
         assert len(host.text()) == 20

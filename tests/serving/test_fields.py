@@ -8,6 +8,7 @@ import openai
 import pydantic
 import pytest
 import torch
+import transformers as hf
 
 from tests.hf import families
 from tests.serving.hosting import END, TOKENIZER, chat_model, hosted, script
@@ -91,6 +92,24 @@ def test_the_text_ends_before_a_stop_string(host, stream, monkeypatch):
     answer = host.chat(stop="é", logprobs=True)
     assert (answer.choices[0].finish_reason, answer.usage.completion_tokens) == ("stop", 6)
     assert bytes(b for e in answer.choices[0].logprobs.content for b in e.bytes) == "one é".encode()
+
+
+def test_a_mark_can_be_a_stop_string(host, monkeypatch):
+    script(monkeypatch, "one<|im_start|>two")
+    found = host.client.completions.create(model="m", prompt="x", stop="<|im_start|>").choices[0]
+    assert (found.text, found.finish_reason) == ("one", "stop")
+
+
+def test_only_the_text_has_logprobs(host, monkeypatch):
+    script(monkeypatch, f"<think>hm</think>Sé{CALL}")
+    found = host.chat(tools=TOOLS, logprobs=True, max_tokens=200).choices[0].logprobs.content
+    assert bytes(byte for each in found for byte in each.bytes) == "Sé".encode()
+
+
+def test_arguments_that_are_no_json_reach_the_client(host, monkeypatch):
+    script(monkeypatch, CALL.replace('{"age": 1}', '"Paris"'))
+    (call,) = host.chat(tools=TOOLS, max_tokens=200).choices[0].message.tool_calls
+    assert call.function.arguments == "Paris"
 
 
 def test_a_character_that_is_cut_off_is_shown(host, monkeypatch):
@@ -298,3 +317,17 @@ def test_a_model_that_the_engine_refuses_is_decoded_plainly(caplog):
         with pytest.raises(openai.BadRequestError, match="response_format needs"):
             host.chat(response_format=AS_JSON)
     assert "plainly, one at a time, as tree decoding cannot take beam search" in caplog.text
+
+
+def test_an_encoder_decoder_streams_and_stops():
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+    torch.manual_seed(0)
+    config = hf.T5Config(
+        vocab_size=len(TOKENIZER), decoder_start_token_id=0, eos_token_id=None, **sizes
+    )
+    model = hf.T5ForConditionalGeneration(config).eval()
+    bias = {"logit_bias": {str(TOKENIZER.encode("!")[0]): 100}}
+    with hosted(model) as host:
+        assert len([*host.chat(stream=True, **bias)]) >= 20
+        assert host.text(stop="!!", max_tokens=10**6, **bias) == ""
+        assert host.text(**bias) == "!" * 20

@@ -143,4 +143,5 @@ class Batch:
         is_steady = self._was_steady and self.slots.workspace.graphs.was_steady
         gain = verified.counts.sum() / max(1, np.count_nonzero(verified.counts))
         self.sizing.record(plan.size, float(gain), verifying if is_steady else None, drafting)
+        self.drafts.pay(self.sizing.drafting_share)
         self.watch.lap("bookkeeping")

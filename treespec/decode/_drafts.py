@@ -13,7 +13,7 @@ from treespec.core._accepted import Accepted
 from treespec.core._prune import prune
 from treespec.core._tree import Tree
 from treespec.decode import _devices
-from treespec.decode._candidates import Candidates, merge
+from treespec.decode._candidates import Candidates
 from treespec.decode._protocols import BatchDrafter, Integers, Output, Prefill, State
 from treespec.decode._request import Request
 from treespec.decode._sizing import WIDEST
@@ -59,6 +59,9 @@ class Drafts:
 
     def learn(self, verified: Verified, emitted: list[list[int]]) -> None:
         """Takes in a step on the host, after the slots have advanced."""
+
+    def pay(self, share: float) -> None:
+        """Drafting took that share of the last step's time. It is 0 where the width is fixed."""
 
     def weights_read(self) -> int:
         """By its passes in the last step that drafted. Where no clock may count, this does."""
@@ -219,44 +222,6 @@ class RequestDrafts(Drafts):
                 drafting.update(tree, path, own.clone() if self.slots.workspace.captured else own)
             except Exception as error:
                 request.end("error", error)
-
-
-class MergedDrafts(Drafts):
-    """A head's trees, with a lookup's guesses in them."""
-
-    def __init__(self, head: DeviceDrafts, lookup: RequestDrafts) -> None:
-        self.head, self.lookup = head, lookup
-
-    def add(self, own: slice, requests: list[Request], prefill: Prefill) -> None:
-        self.head.add(own, requests, prefill)
-        self.lookup.add(own, requests, prefill)
-        self.reads_logits = self.lookup.reads_logits
-
-    def remove(self, slot: int) -> None:
-        self.lookup.remove(slot)
-
-    def propose(self, nodes: int, cost: float) -> Candidates:
-        """The head can win only the chance that the lookup leaves, so its time weighs more."""
-        found, live = self.lookup.propose(nodes, cost), self.head.slots.remaining > 0
-        taken = (np.exp(found.logprobs) * (found.parents == 0))[live, 1:].sum(1)
-        cost /= max(0.01, 1 - float(taken.min()))
-        return merge(self.head.propose(nodes, cost), found, np.flatnonzero(live))
-
-    def reserve(self, width: int) -> None:
-        self.head.reserve(width)
-
-    def commit(self, tree: Tree, accepted: Accepted, output: Output, state: State) -> None:
-        self.head.commit(tree, accepted, output, state)
-
-    def learn(self, verified: Verified, emitted: list[list[int]]) -> None:
-        self.head.learn(verified, emitted)
-        self.lookup.learn(verified, emitted)
-
-    def weights_read(self) -> int:
-        return self.head.weights_read()
-
-    def memory(self, own: slice) -> Any:
-        return self.head.memory(own)
 
 
 def _read(draft: Any, vocabulary: int, width: int) -> tuple[Any, Any, Any]:

@@ -74,11 +74,29 @@ class Batching:
         return min(WIDEST, rows, max(FEWEST_CAPTURED, _power_of_two(4 * rows // batch)))
 
 
+class Credit:
+    """What some drafting has gained of late, less its cost. In debt it rests, for ever longer."""
+
+    def __init__(self, balance: float) -> None:
+        self.balance, self._next_rest = balance, 2
+
+    def book(self, amount: float, wasted_steps: int = 0) -> int:
+        """Returns the steps to rest for. One slow moment of a busy machine must not give many."""
+        self.balance, rest = min(self.balance + amount, 4), 0
+        if self.balance < 0:
+            rest = min(max(self._next_rest, min(wasted_steps, 8 * self._next_rest)), LONGEST_REST)
+            self.balance, self._next_rest = 0, min(2 * self._next_rest, LONGEST_REST)
+        elif self.balance > 2:
+            self._next_rest = 2
+        return rest
+
+
 class FixedSize:
     def __init__(self, nodes: int) -> None:
         self.nodes = nodes
         self.resting = 0  # the steps still to take without drafts, since they have not paid
         self.drafting_cost = 0.0  # the tokens that a step's drafting time is worth, if timed
+        self.drafting_share = 0.0  # of the last step's time
 
     def budget(self, requests: int = 1) -> int:
         """The nodes to ask the drafter for, for each request."""
@@ -103,8 +121,7 @@ class AdaptiveSize(FixedSize):
         self.draft_seconds = self.plain_seconds = 0.0
         # The trees that win the choice tend to be the overrated ones, so their record counts too.
         self.expected = self.promised = self.gained = 0.0  # in tokens beyond a step's first
-        self.credit = 1.0  # the plain steps that drafting has saved of late
-        self.next_rest = 2
+        self.credit = Credit(1)  # in plain steps
 
     def budget(self, requests: int = 1) -> int:
         return (
@@ -131,19 +148,12 @@ class AdaptiveSize(FixedSize):
         if self.resting:
             self.resting -= 1
             return
-        self.draft_seconds = draft
+        self.draft_seconds, self.drafting_share = draft, draft / (verify + draft or 1)
         # A drafter that takes real time must earn it, or it rests for longer and longer.
         if draft > 0.05 * self.plain_seconds > 0:
-            self.credit = min(self.credit + gain - (verify + draft) / self.plain_seconds, 4)
-            if self.credit < 0:
-                # If no draft was even verified, rest until the try has cost about a tenth. One
-                # slow moment of a busy machine must not stop the drafts for long.
-                waste = 0 if size.budget.any() else int(10 * draft / self.plain_seconds)
-                rest = max(self.next_rest, min(waste, 8 * self.next_rest))
-                self.resting, self.credit = min(rest, LONGEST_REST), 0
-                self.next_rest = min(2 * self.next_rest, LONGEST_REST)
-            elif self.credit > 2:
-                self.next_rest = 2
+            # If no draft was even verified, rest until the try has cost about a tenth.
+            waste = 0 if size.budget.any() else int(10 * draft / self.plain_seconds)
+            self.resting = self.credit.book(gain - (verify + draft) / self.plain_seconds, waste)
 
 
 class TimedSize(AdaptiveSize):

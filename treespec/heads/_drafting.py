@@ -1,6 +1,7 @@
 """A head's work on the requests in some slots."""
 
 from collections.abc import Hashable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -28,6 +29,16 @@ DEPTH = 7  # of a scored tree, where the head sets no limit
 PROMPT_ROWS = 256  # in one pass
 
 
+class _Path(NamedTuple):
+    """What a step accepted, ``[B, N]``, and where that began."""
+
+    states: list[Tensor]
+    tokens: Tensor
+    counts: Tensor
+    position: Tensor
+    past: Tensor
+
+
 class HeadDrafts(DeviceDrafts):
     """A slot's rows in the head's cache are its tokens in the target's, less a fixed shift for
     the padding and any text that the head never saw.
@@ -44,8 +55,11 @@ class HeadDrafts(DeviceDrafts):
         self.shaped = shape and workspace.keep("shape", lambda: Shaped(shape, workspace.device))
         self.nodes, self.level_cost, self.levels = WIDEST - 1, 0.0, 1
         self._shifts, self._ends = np.zeros((2, len(slots)), np.int64)
+        # Without graphs it reads them only when it next drafts, so a head that rests costs little.
+        self._unread: list[_Path] = []
 
     def add(self, own: slice, requests: list[Request], prefill: Prefill) -> None:
+        self._catch_up()
         context, rows, last = self._read_prompts(own, prefill)
         self.context.load(own, context.layers(slice(None), int(rows.max())), int(rows.max()))
         self._shifts[own], self._ends[own] = prefill.length - rows, prefill.length
@@ -85,9 +99,8 @@ class HeadDrafts(DeviceDrafts):
             sizes = (counts - start).clamp(0, order[:, part].shape[1])
             context.reserve(rows + order[:, part].shape[1])
             context.past.copy_(torch.from_numpy(rows))
-            last = self._read(
-                context, states, order[:, part], following[:, part], first, sizes, last
-            )
+            chosen = [_rows_of(each, order[:, part]) for each in states]
+            last = self._read(context, chosen, following[:, part], first, sizes, last)
             rows = rows + sizes.cpu().numpy()
         assert last is not None
         return context, rows, last
@@ -95,6 +108,7 @@ class HeadDrafts(DeviceDrafts):
     def prepare(self, nodes: int, cost: float) -> Hashable:
         # The 1 counts the commit's forward pass.
         self.nodes, self.level_cost = nodes, cost / (1 + self.levels)
+        self._catch_up()
         self.reserve(1 + nodes)
         return nodes
 
@@ -110,7 +124,7 @@ class HeadDrafts(DeviceDrafts):
     def draft(self, state: State, out: Tree) -> Tensor:
         cost = None if self.workspace.captured else self.level_cost
         beam = Beam(self.nodes, self.depth, state.remaining > 0, cost)
-        self._follow(state)
+        self.context.past.copy_(self._rows_cached(state))
         with self.kernels():
             logprobs = self.head.propose(self.last, state, self.context, self.shaped or beam, out)
         # A replay runs no Python, so under graphs the count must not come from the last capture.
@@ -121,36 +135,62 @@ class HeadDrafts(DeviceDrafts):
         is_free_to_read = accepted.counts.is_cpu and not self.workspace.captured
         path = slice(max(1, int(accepted.counts.max())) if is_free_to_read else accepted.width)
         rows, tokens = accepted.rows[:, path].clamp(min=0), accepted.tokens[:, path].clamp(min=0)
-        self._follow(state)
-        text = output.hidden_states, rows, tokens, state.position, accepted.counts
-        self.last.copy_(self._read(self.context, *text, self.last))
+        states = [_rows_of(each, rows) for each in output.hidden_states]
+        where = state.position.clone(), self._rows_cached(state)
+        self._unread.append(_Path(states, tokens, accepted.counts.clone(), *where))
+        if self.workspace.captured or sum(e.tokens.shape[1] for e in self._unread) >= PROMPT_ROWS:
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        if not self._unread:
+            return
+        paths, self._unread = self._unread, []
+        states, tokens, counts, position, past = paths[0]
+        if paths[1:]:  # Each slot's real rows close up.
+            real = [
+                torch.arange(p.tokens.shape[1], device=past.device) < p.counts[:, None]
+                for p in paths
+            ]
+            counts = torch.cat(real, 1).sum(1)
+            order = (
+                (~torch.cat(real, 1))
+                .long()
+                .argsort(dim=1, stable=True)[:, : max(1, int(counts.max()))]
+            )
+            states = [
+                _rows_of(torch.cat(e, 1), order)
+                for e in zip(*(p.states for p in paths), strict=True)
+            ]
+            tokens = torch.cat([each.tokens for each in paths], 1).gather(1, order)
+        if not self.workspace.captured:
+            self.context.reserve(past.cpu().numpy() + tokens.shape[1])
+        self.context.past.copy_(past)
+        self.last.copy_(self._read(self.context, states, tokens, position, counts, self.last))
 
     def learn(self, verified: Verified, emitted: list[list[int]]) -> None:
         np.copyto(self._ends, self.slots.past, where=verified.counts > 0)
 
-    def _follow(self, state: State) -> None:
-        self.context.past.copy_((state.past - self.shifts).clamp_(min=0))
+    def _rows_cached(self, state: State) -> Tensor:
+        return (state.past - self.shifts).clamp_(min=0)
 
     def _read(
         self,
         context: Context,
-        states: tuple[Tensor, ...],
-        rows: Tensor,
+        states: list[Tensor],
         following: Tensor,
         first: Tensor,
         counts: Tensor,
         earlier: Tensor | None,
     ) -> Tensor:
-        """Caches the first `counts` of those `rows` of the states, from the position `first` on.
+        """Caches the first `counts` rows of the states, from the position `first` on.
 
         Returns what each slot's next draft starts from, which is `earlier` if it has read nothing.
         """
-        width, device = rows.shape[1], self.device
-        chosen = [each.take_along_dim(rows.to(each.device)[..., None], 1) for each in states]
+        width, device = following.shape[1], self.device
         positions = first[:, None] + torch.arange(width, device=first.device)
         chain = Tree(following, chain_parents(counts, width))
         text = Text(
-            [each.to(device) for each in chosen], following.to(device), positions.to(device), chain
+            [each.to(device) for each in states], following.to(device), positions.to(device), chain
         )
         with self.kernels():
             hidden = self.head.read(text, context)
@@ -159,6 +199,11 @@ class HeadDrafts(DeviceDrafts):
         return last if earlier is None else last.where(counts > 0, earlier)
 
     def memory(self, own: slice) -> Memory:
+        self._catch_up()
         rows = (self._ends - self._shifts)[own]
         layers = [(k.clone(), v.clone()) for k, v in self.context.layers(own, int(rows.max()))]
         return Memory(layers, rows, self._ends[own].copy())
+
+
+def _rows_of(states: Tensor, rows: Tensor) -> Tensor:
+    return states.take_along_dim(rows.to(states.device)[..., None], 1)

@@ -15,7 +15,8 @@ from treespec.core._accepted import Accepted
 from treespec.core._topology import Topology
 from treespec.core._tree import Tree
 from treespec.decode._devices import download
-from treespec.decode._drafts import Drafts, MergedDrafts, RequestDrafts
+from treespec.decode._drafts import Drafts, RequestDrafts
+from treespec.decode._merging import MergedDrafts
 from treespec.decode._protocols import Output, Prefill, State, Target
 from treespec.decode._sizing import WIDEST
 from treespec.decode._slots import Slots

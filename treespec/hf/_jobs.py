@@ -5,7 +5,7 @@ import inspect
 import os
 import re
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -72,6 +72,18 @@ class Job:
         steps, self.steps = self.steps, None
         assert steps is not None
         return steps
+
+    def another_choice(self, generator: torch.Generator, prediction: Any, grammar: Any) -> "Job":
+        """A job like this unqueued one, without encoding its media again. They share their logits
+        processors, which must therefore keep no state.
+        """
+        assert self.steps is not None
+        text, known = self.steps.text, read_known_text(1, prediction, grammar)
+        (request,) = self.rules.requests(
+            text, [self.request.prompt], known, lockstep=False, generator=generator
+        )
+        request.top_logprobs = self.request.top_logprobs
+        return replace(self, request=request, steps=self.steps.fork(), reported=[])
 
     def text(self) -> np.ndarray:
         """As `prompt`, with the new tokens. Those have the type of the last one before them."""

@@ -121,7 +121,9 @@ class Scheduler:
         while self._aborted:
             if (job := self._jobs.get(self._aborted.popleft())) is not None:
                 job.request.end("abort")
-                self._active += [job] * (job not in self._active)
+                if job not in self._active:
+                    self._waiting.remove(job)
+                    self._active.append(job)
         self._release()
 
     def _release(self) -> None:
@@ -135,9 +137,7 @@ class Scheduler:
         self._tokens_to_read = self._chunk
         while self._current or (self._waiting and self._tokens_to_read > 0 and self._free_slots()):
             if self._current is None:
-                if (job := self._waiting.popleft()).request.finish_reason:  # It was aborted.
-                    continue
-                self._active.append(job)
+                self._active.append(job := self._waiting.popleft())
                 self._current = job, self._serve(job)
             try:
                 next(self._current[1])

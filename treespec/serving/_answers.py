@@ -15,9 +15,11 @@ from transformers.cli.serving.utils import ToolCall
 from treespec.decode._request import Request
 from treespec.serving._choices import Choice, Delta, common_tokens
 from treespec.serving._conversations import Conversations, Transcript
+from treespec.serving._messages import Message
 from treespec.serving._metrics import Metrics
 from treespec.serving._model import Prepared, ServedModel, logger
-from treespec.serving._parsing import AnswerError, Piece, TemplateParser
+from treespec.serving._parsing import AnswerError, Piece, TemplateParser, arguments_of
+from treespec.serving._plain import decode_plainly
 from treespec.serving._requests import Query
 from treespec.serving._runner import Runner
 
@@ -69,9 +71,11 @@ class Answer:
         self._service, self._prepared, self._transcript = service, prepared, transcript
         self._arrival, self._loop = arrival, asyncio.get_running_loop()
         self._news: asyncio.Queue[tuple[Request, int, str | None]] = asyncio.Queue()
+        self._retried_tokens = 0
         pairs = enumerate(zip(prepared.requests, prepared.parsers, strict=True))
-        token_bytes = service.model.grammars.token_bytes
-        self._choices = {r: Choice(at, r, query, parser, token_bytes) for at, (r, parser) in pairs}
+        self._choices = {
+            r: Choice(at, r, query, parser, service.model) for at, (r, parser) in pairs
+        }
 
     def start(self) -> None:
         service, prepared = self._service, self._prepared
@@ -79,8 +83,9 @@ class Answer:
             service.conversations.give_keys(self._transcript, prepared.jobs)
             service.runner.start(prepared.jobs, self._listen)
         for request, keywords in zip(prepared.requests, prepared.plain_calls, strict=False):
-            done = service.runner.call(partial(service.model.decode_plainly, request, keywords))
-            done.add_done_callback(lambda _, own=request: self._listen(own))  # type: ignore[misc]
+            service.runner.call(
+                partial(decode_plainly, service.model.model, request, keywords, self._listen)
+            )
 
     def _listen(self, request: Request) -> None:
         """Runs on the model's thread, so it notes how far the request has got just now."""
@@ -101,8 +106,8 @@ class Answer:
                 metrics.first_token.observe(time.monotonic() - self._arrival)
                 metrics.prompt_tokens.inc(self._prepared.prompt_tokens)
                 metrics.cached_tokens.inc(request.cached_tokens)
-            metrics.tokens_per_pass.observe(count - choice.tokens)
-            metrics.generated_tokens.inc(count - choice.tokens)
+            metrics.tokens_per_pass.observe(count - choice.count)
+            metrics.generated_tokens.inc(count - choice.count)
             delta = choice.read(count, finish_reason)
             if isinstance(choice.parser, TemplateParser):
                 delta.pieces = [await self._made_strict(each) for each in delta.pieces]
@@ -124,12 +129,12 @@ class Answer:
 
     def usage(self) -> Usage:
         choices, prediction = self._choices.values(), self._prepared.prediction
-        texts = [each.request.tokens[: each.tokens] for each in choices if prediction]
+        texts = [each.request.tokens[: each.count] for each in choices if prediction]
         predicted = sum(common_tokens(prediction, each) for each in texts)
         return Usage(
             self._prepared.prompt_tokens,
             max(each.request.cached_tokens for each in choices),
-            sum(each.tokens for each in choices),
+            sum(each.count for each in choices) + self._retried_tokens,
             sum(each.reasoning_tokens for each in choices),
             predicted,
             len(prediction) * len(choices) - predicted,
@@ -150,26 +155,39 @@ class Answer:
         service.metrics.answers.labels(reason).inc()
         logger.info(
             "treespec: %d tokens in %d passes: %.2f tokens a pass, %.1f tokens a second (%s)",
-            choice.tokens,
+            choice.count,
             choice.passes,
-            choice.tokens / max(1, choice.passes),
-            choice.tokens / (time.monotonic() - self._arrival),
+            choice.count / max(1, choice.passes),
+            choice.count / (time.monotonic() - self._arrival),
             reason,
         )
 
     async def _made_strict(self, piece: Piece) -> Piece:
         """A model calls in its own format, which no grammar here describes. So if a call of a
-        `strict` tool breaks its schema, the call is decoded again under that schema.
+        `strict` tool breaks its schema, the model is told so, and calls again under that schema.
         """
         service, grammars = self._service, self._prepared.strict_tools
         if not isinstance(piece, ToolCall) or piece.name not in grammars:
             return piece
-        if service.model.grammars.accepts(grammars[piece.name], piece.arguments):
+        if service.model.grammars.accepts(grammars[piece.name], arguments_of(piece)):
             return piece
         tools = [each for each in self.query.tools if each["function"]["name"] == piece.name]
-        query = replace(self.query, required_tools=tools, choices=1, logprobs=None)
+        query = replace(self.query, required_tools=tools, choices=1, logprobs=None, stops=[])
+        query = replace(query, prompt=[*query.prompt, *_rejection(piece)])  # type: ignore[list-item]
         async with service.answer(query, self._transcript.key, time.monotonic()) as again:
             (found,) = await again.whole()
+        self._retried_tokens += again.usage().generated
         if found.finish_reason != "tool_calls":
             raise AnswerError(f"the model wrote no whole call of {piece.name} that fits its schema")
         return found.calls[0]
+
+
+def _rejection(call: ToolCall) -> list[Message]:
+    """The call, and a tool's reply that its arguments are wrong."""
+    function = {"name": call.name, "arguments": arguments_of(call) or {}}
+    made = {"id": "rejected0", "type": "function", "function": function}
+    reply = {"type": "text", "text": "The arguments do not fit the schema. Call it again."}
+    return [
+        {"role": "assistant", "content": [], "tool_calls": [made]},
+        {"role": "tool", "tool_call_id": made["id"], "content": [reply]},
+    ]

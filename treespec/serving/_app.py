@@ -7,7 +7,7 @@ import signal
 import socket
 import time
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from threading import Thread
 from typing import Annotated, Any
 
@@ -27,7 +27,7 @@ from treespec.serving._parsing import AnswerError
 from treespec.serving._requests import CHAT, COMPLETIONS, RESPONSES, read_query
 from treespec.serving._transcriptions import transcribe
 
-BODY_SECONDS = 120
+BODY_SECONDS = 120  # for a client to send its request, or to take one part of its answer
 FORMATS: dict[str, Any] = {
     CHAT: _completions.ChatCompletion,
     COMPLETIONS: _completions.Completion,
@@ -91,7 +91,7 @@ def build_app(service: Service, keys: Sequence[str], max_queue: int) -> FastAPI:
         query = await asyncio.to_thread(read_query, route, await _body(request, most_bytes), served)
         reply = FORMATS[route](await stack.enter_async_context(service.answer(query, key, arrival)))
         if query.given.get("stream"):
-            return EventStream(reply.events(), media_type="text/event-stream")
+            return _Stream(reply.events(), media_type="text/event-stream")
         return JSONResponse(await reply.whole())
 
     async def transcriptions(request: Request) -> Response:
@@ -133,6 +133,18 @@ def build_app(service: Service, keys: Sequence[str], max_queue: int) -> FastAPI:
     app.add_middleware(RequestIdMiddleware)
     app.add_middleware(CancelOnDisconnect)
     return app
+
+
+class _Stream(EventStream):
+    """A client that stops reading would hold its place in the queue for ever."""
+
+    async def stream_response(self, send: Any) -> None:
+        async def send_in_time(message: Any) -> None:
+            async with asyncio.timeout(BODY_SECONDS):
+                await send(message)
+
+        with suppress(TimeoutError):
+            await super().stream_response(send_in_time)
 
 
 async def _body(request: Request, most: int) -> bytes:

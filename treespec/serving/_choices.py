@@ -1,13 +1,13 @@
 """One of a request's answers, as its tokens come in."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from transformers.cli.serving.utils import ReasoningText, ToolCall
 
 from treespec.decode._request import Request
-from treespec.serving._parsing import Parser, Piece
+from treespec.serving._model import ServedModel
+from treespec.serving._parsing import Parser, Piece, TextParser
 from treespec.serving._requests import Query
 
 LEAST_LOGPROB = -9999.0  # as OpenAI writes minus infinity
@@ -47,11 +47,14 @@ class Choice:
         request: Request,
         query: Query,
         parser: Parser,
-        token_bytes: Callable[[int], bytes],
+        model: ServedModel,
     ) -> None:
         self.request, self.parser, self.whole = request, parser, Delta(index)
-        self.tokens = self.reasoning_tokens = self.passes = 0
-        self._query, self._token_bytes = query, token_bytes
+        self.count = 0  # of the request's tokens that it has read
+        self.reasoning_tokens = self.passes = 0
+        self._query, self._token_bytes = query, model.grammars.token_bytes
+        self._marks = model.marks
+        self._entries: list[dict[str, Any]] = []  # logprobs of tokens that have given no piece yet
         self._held = ""  # text that may turn out to be the start of a stop string
         self._has_calls = False
 
@@ -59,15 +62,15 @@ class Choice:
         """Reads up to the request's first `count` tokens, or to where a stop ends the choice."""
         delta, request = Delta(self.whole.index), self.request
         self.passes += 1
-        while self.tokens < count and delta.finish_reason is None:
-            token = request.tokens[self.tokens]
-            if self._query.logprobs is not None and token not in request.end_tokens:
-                logprob, top = request.logprobs[self.tokens]
-                others = [self._entry(*each) for each in top.items()]
-                delta.logprobs.append(self._entry(token, logprob) | {"top_logprobs": others})
+        while self.count < count and delta.finish_reason is None:
+            token, self.count = request.tokens[self.count], self.count + 1
+            if self._marks.get(token) in self._query.stops:  # It would never show in the text.
+                finish_reason = "stop"
+                break
             pieces = self.parser.feed(token)
-            self.tokens += 1
             self.reasoning_tokens += any(isinstance(each, ReasoningText) for each in pieces)
+            if self._query.logprobs is not None:
+                self._note_logprob(token, pieces, delta)
             self._take(pieces, delta)
         if finish_reason and delta.finish_reason is None:
             self._take(self.parser.end(), delta)
@@ -77,6 +80,19 @@ class Choice:
         if delta.finish_reason == "stop" and self._has_calls:
             delta.finish_reason = "tool_calls"
         return delta
+
+    def _note_logprob(self, token: int, pieces: list[Piece], delta: Delta) -> None:
+        """Only the tokens of the text have entries, and not those of marks, reasoning or calls."""
+        is_all_text = isinstance(self.parser, TextParser)
+        if token not in self.request.end_tokens and (is_all_text or token not in self._marks):
+            logprob, top = self.request.logprobs[self.count - 1]
+            others = [self._entry(*each) for each in top.items()]
+            self._entries.append(self._entry(token, logprob) | {"top_logprobs": others})
+        if is_all_text or any(pieces):
+            delta.logprobs += self._entries * (
+                is_all_text or any(type(e) is str and e for e in pieces)
+            )
+            self._entries = []
 
     def _take(self, pieces: list[Piece], delta: Delta) -> None:
         for piece in pieces:

@@ -32,7 +32,7 @@ class Completion:
     def __init__(self, answer: Answer) -> None:
         self.answer, self.query = answer, answer.query
         self._begun: set[int] = set()
-        self._counts: Counter[int] = Counter()  # by choice: the characters, or calls, so far
+        self._characters, self._calls = Counter[int](), Counter[int]()  # so far, by choice
 
     async def whole(self) -> Json:
         choices = [self._choice(each, is_whole=True) for each in await self.answer.whole()]
@@ -84,8 +84,8 @@ class Completion:
 
     def _logprobs(self, delta: Delta) -> Json:
         tokens, start = [each["token"] for each in delta.logprobs], len(self.query.prompt)
-        *offsets, end = accumulate(map(len, tokens), initial=start + self._counts[delta.index])
-        self._counts[delta.index] = end - start
+        *offsets, end = accumulate(map(len, tokens), initial=start + self._characters[delta.index])
+        self._characters[delta.index] = end - start
         return {
             "tokens": tokens,
             "token_logprobs": [each["logprob"] for each in delta.logprobs],
@@ -108,9 +108,9 @@ class ChatCompletion(Completion):
         calls = [
             {"id": call_id(), "type": "function", "function": vars(call)}
             | ({} if is_whole else {"index": at})
-            for at, call in enumerate(delta.calls, self._counts[delta.index])
+            for at, call in enumerate(delta.calls, self._calls[delta.index])
         ]
-        self._counts[delta.index] += len(calls)
+        self._calls[delta.index] += len(calls)
         parts = {"content": text, "reasoning_content": reasoning, "tool_calls": calls}
         return {"message" if is_whole else "delta": message | {k: v for k, v in parts.items() if v}}
 

@@ -16,6 +16,7 @@ from treespec.hf._jobs import Job
 from treespec.hf._prefixes import common_prefix
 from treespec.serving._choices import Delta
 from treespec.serving._messages import Message
+from treespec.serving._parsing import arguments_of
 from treespec.serving._requests import Query
 
 
@@ -43,14 +44,17 @@ class Transcript:
 
     def with_answer(self, answer: Delta) -> bytes:
         own = self._hash.copy()
-        calls = [[each.name, json.loads(each.arguments)] for each in answer.calls]
-        _add(own, ["assistant", answer.text.strip(), [], calls])
+        calls = [[each.name, arguments_of(each)] for each in answer.calls]
+        _add(own, ["assistant", None, None, answer.text.strip(), [], calls])
         return own.digest()
 
 
 class Conversations:
     def __init__(self, capacity: int, *, shares_any_prefix: bool) -> None:
-        """It remembers the last `capacity` answers. With 0, only `shares_any_prefix` caches."""
+        """It remembers the last `capacity` answers.
+
+        With 0, nothing is cached unless `shares_any_prefix`.
+        """
         self._capacity, self._shares_any_prefix = capacity, shares_any_prefix
         self._turns: OrderedDict[bytes, _Turn] = OrderedDict()
         self._numbers = count()
@@ -68,8 +72,7 @@ class Conversations:
                 job.may_reuse = lambda key: known * (key[: len(lineage)] == lineage)
 
     def remember(self, transcript: Transcript, job: Job, answer: Delta) -> None:
-        is_cut_call = answer.calls and answer.finish_reason == "length"
-        if job.may_reuse is not None and isinstance(job.cache_key, tuple) and not is_cut_call:
+        if job.may_reuse is not None and isinstance(job.cache_key, tuple):
             digest = transcript.with_answer(answer)
             self._turns.pop(digest, None)
             self._turns[digest] = _Turn(job.cache_key, job.text())
@@ -82,7 +85,8 @@ def _essence(message: Message) -> list[Any]:
     text = "".join(part.get("text", "") for part in message["content"]).strip()
     media = [part["url"] for part in message["content"] if "url" in part]
     functions = [each["function"] for each in message.get("tool_calls", ())]
-    return [message["role"], text, media, [[f["name"], f["arguments"]] for f in functions]]
+    sender = [message.get(each) for each in ("role", "name", "tool_call_id")]
+    return [*sender, text, media, [[f["name"], f["arguments"]] for f in functions]]
 
 
 def _add(digest: Any, value: Any) -> None:

@@ -47,9 +47,9 @@ class Grammars:
     def for_arguments(self, tool: Tool) -> LLMatcher:
         return self._matcher(f"start: {_arguments(tool)}", "tools")
 
-    def accepts(self, matcher: LLMatcher, arguments: str) -> bool:
+    def accepts(self, matcher: LLMatcher, value: Any) -> bool:
         assert self._tokenizer is not None
-        tokens = self._tokenizer.tokenize_str(json.dumps(json.loads(arguments), ensure_ascii=False))
+        tokens = self._tokenizer.tokenize_str(json.dumps(value, ensure_ascii=False))
         matcher = matcher.deep_copy()
         return matcher.consume_tokens(tokens) and matcher.is_accepting()
 

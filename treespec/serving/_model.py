@@ -34,13 +34,13 @@ DEFAULT_NEW_TOKENS = 1024
 
 @dataclass
 class Prepared:
-    """A request that is ready to be decoded. The lists have an entry for each choice."""
+    """A request that is ready to be decoded."""
 
     prompt_tokens: int
     prediction: list[int]
     strict_tools: dict[str, Any]  # by name, the grammar of their arguments
-    parsers: list[Parser]
-    requests: list[Request]
+    parsers: list[Parser]  # one for each choice
+    requests: list[Request]  # likewise
     jobs: list[Job]  # for the engine
     plain_calls: list[dict[str, Any]]  # the keywords for `decode_plainly`, where there is no engine
 
@@ -71,6 +71,7 @@ class ServedModel:
         self.served = Served(
             name, context, vocabulary, *template_names(processor), kinds, media_hosts
         )
+        self.marks = {at: each.content for at, each in self.tokenizer.added_tokens_decoder.items()}
         self.grammars = Grammars(self.tokenizer, vocabulary, self.end_tokens)
         self.scheduler: Scheduler | None = None
         try:
@@ -92,7 +93,7 @@ class ServedModel:
         return scheduler
 
     def prepare(self, query: Query) -> Prepared:
-        """A tokenizer is not safe for two threads, so only one at a time may call this."""
+        """Encoding is not safe for two threads, so only one at a time may call this."""
         inputs = encode(self.processor, query)
         ids, context = inputs.pop("input_ids")[0].tolist(), self.served.context
         if not 0 < len(ids) < context:
@@ -121,9 +122,19 @@ class ServedModel:
             generator = torch.Generator(device)
             generator.manual_seed(generator.seed() if seed is None else (seed + at) % 2**64)
             if self.scheduler is not None:
-                own = {"generator": generator, "logprobs": query.logprobs}
-                own |= {"prediction": prediction, "grammar": grammar}
-                prepared.jobs.append(self.scheduler.read(ids, None, keywords | own))
+                own: dict[str, Any] = {
+                    "generator": generator,
+                    "prediction": prediction,
+                    "grammar": grammar,
+                }
+                if prepared.jobs:
+                    prepared.jobs.append(prepared.jobs[0].another_choice(**own))
+                else:
+                    prepared.jobs.append(
+                        self.scheduler.read(
+                            ids, None, keywords | own | {"logprobs": query.logprobs}
+                        )
+                    )
                 prepared.requests.append(prepared.jobs[-1].request)
             else:
                 _refuse_for_plain_decoding(query)
@@ -138,30 +149,6 @@ class ServedModel:
                 )
                 prepared.plain_calls.append(keywords)
         return prepared
-
-    def decode_plainly(self, request: Request, keywords: dict[str, Any]) -> None:
-        """For a model that the engine cannot take. It stops early if the request is ended."""
-        model, generator = self.model, request.sampling.generator
-        assert generator is not None
-        torch.manual_seed(generator.initial_seed())
-
-        def is_aborted(input_ids: Tensor, *_: Any, **__: Any) -> Tensor:
-            return input_ids.new_full(
-                [len(input_ids)], bool(request.finish_reason), dtype=torch.bool
-            )
-
-        ids = torch.tensor([request.prompt], device=model.device)
-        text_alone = {"generation_mode": "text"} if hasattr(model, "has_talker") else {}
-        try:
-            found = model.generate(
-                input_ids=ids, **keywords, **text_alone, stopping_criteria=[is_aborted]
-            )
-            request.tokens += found[
-                0, 1 if model.config.is_encoder_decoder else ids.shape[1] :
-            ].tolist()
-            request.end(request.reason_to_end() or "stop")
-        except Exception as error:
-            request.end("error", error)
 
     def _settings(self, query: Query, prompt_tokens: int) -> dict[str, Any]:
         given, settings = query.given, dict(query.settings)

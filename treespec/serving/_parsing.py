@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Set
+from functools import partial
 from typing import Any, Protocol
 
-from tokenizers.decoders import DecodeStream
 from transformers.cli.serving.utils import (
     ReasoningText,
     ToolCall,
@@ -24,26 +24,44 @@ class AnswerError(RuntimeError):
     """The request was good, but its answer failed."""
 
 
+def arguments_of(call: ToolCall) -> dict[str, Any] | None:
+    """None if the model wrote no JSON object, or was cut short."""
+    try:
+        found = json.loads(call.arguments)
+    except ValueError:
+        return None
+    return found if isinstance(found, dict) else None
+
+
 class Parser(Protocol):
     def feed(self, token: int) -> list[Piece]: ...
     def end(self) -> list[Piece]: ...
 
 
 class TextParser:
-    """All of the answer is text."""
+    """All of the answer is text. A token's text can depend on the one before, and may be only a
+    part of a character, so the last piece's tokens are decoded again with the new ones.
+    """
 
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer.backend_tokenizer
-        self._stream = DecodeStream(skip_special_tokens=True)
-        self._held: list[int] = []  # the tokens of a character that is not yet whole
+        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        self._decode = partial(tokenizer.decode, **options)
+        self._shown: list[int] = []
+        self._held: list[int] = []
 
     def feed(self, token: int) -> list[Piece]:
-        text = self._stream.step(self._tokenizer, token)
-        self._held = [] if text else [*self._held, token]
-        return [text] if text else []
+        self._held.append(token)
+        text = self._held_text()
+        if not text or text.endswith("\ufffd"):
+            return []
+        self._shown, self._held = self._held, []
+        return [text]
 
     def end(self) -> list[Piece]:
-        return [self._tokenizer.decode(self._held)]
+        return [self._held_text()]
+
+    def _held_text(self) -> str:
+        return str(self._decode(self._shown + self._held)[len(self._decode(self._shown)) :])
 
 
 class TemplateParser:
@@ -103,10 +121,10 @@ class GrammarParser:
             self._reasoning_end = None
             return []
         self._is_whole = token in self._end_tokens
-        return [] if self._is_whole else self._sorted(self._text.feed(token))
+        return [] if self._is_whole else self._classified(self._text.feed(token))
 
     def end(self) -> list[Piece]:
-        pieces = self._sorted(self._text.end())
+        pieces = self._classified(self._text.end())
         name, has_name, arguments = self._json.removeprefix(CALL_START).partition(CALL_ARGUMENTS)
         if self._is_call and has_name:
             pieces.append(
@@ -114,7 +132,7 @@ class GrammarParser:
             )
         return pieces
 
-    def _sorted(self, pieces: list[Piece]) -> list[Piece]:
+    def _classified(self, pieces: list[Piece]) -> list[Piece]:
         text = "".join(map(str, pieces))
         if self._reasoning_end is not None:
             return [ReasoningText(text)]

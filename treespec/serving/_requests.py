@@ -92,6 +92,8 @@ def read_query(route: str, text: bytes, served: Served) -> Query:
     if schema is not None and tools and not required:
         raise RequestError(schema_field, 'leaves no room for a call, so set tool_choice to "none"')
     settings = _settings(given)
+    if settings.get("min_new_tokens") and (schema is not None or required):
+        raise RequestError("generation_config.min_new_tokens", "cannot come with a schema")
     return Query(
         given=given,
         prompt_field=name,

@@ -91,7 +91,7 @@ class Response:
         if not self._items or self._items[-1]["type"] != (
             "reasoning" if is_reasoning else "message"
         ):
-            if piece.isspace() and self.answer.is_parsed:  # It only parts two marks.
+            if piece.isspace() and self.answer.is_parsed:  # Whitespace between marks is no text.
                 return
             yield from self._open_text(is_reasoning)
         part, own = self._items[-1]["content"][0], {}

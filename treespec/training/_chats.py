@@ -43,8 +43,22 @@ class Chats:
     def __len__(self) -> int:
         return len(self.answer_tokens)
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether all that were to be written have been, to their ends."""
+        return (self._folder / "whole").exists()
+
+    def mark_whole(self) -> None:
+        (self._folder / "whole").touch()
+
+    def clear(self) -> None:
+        shutil.rmtree(self._folder)
+        self._folder.mkdir()
+        self.answer_tokens, self.state_bytes = {}, {}
+
     def add(self, chat: Chat) -> None:
         number = 1 + next(reversed(self.answer_tokens), -1)
+        self._drop_states(number)  # A full disk may have left them without their text.
         if chat.states is not None:
             write_whole(
                 self._path(number, "states"), safetensors.torch.save({"states": chat.states})

@@ -105,18 +105,6 @@ class Fitter:
             _loss(self.student, examples, self._with_jumps(examples), tokens, depths).backward()
         self._optimiser.step(self._rate * share * min(1, self.steps / WARM_UP_STEPS))
 
-    @torch.no_grad()
-    def loss_of(self, student: Student, chats: Iterator[Chat]) -> float:
-        """Over the whole draft vocabulary, for this student or an earlier state of it."""
-        total = count = 0.0
-        tokens = self.vocabulary()
-        for chat in chats:
-            examples = examples_of([chat], self.student.device)
-            positions = torch.arange(examples.states.shape[1], device=tokens.device)[None]
-            total += float(_loss(student, examples, positions, tokens)) * len(chat.top_tokens)
-            count += len(chat.top_tokens)
-        return total / max(1, count)
-
     @property
     def keeps_up(self) -> bool:
         """Whether at most half of the room for hidden states holds chats that it has yet to use."""
@@ -170,6 +158,13 @@ class Fitter:
         if fixed is not None:
             return fixed[scores[fixed].topk(min(size, len(fixed))).indices]
         return scores.topk(min(size, len(scores))).indices
+
+
+def loss_on(chat: Chat, student: Student, tokens: Tensor) -> float:
+    """Summed over its answer, with `tokens` as the vocabulary."""
+    examples = examples_of([chat], student.device)
+    positions = torch.arange(examples.states.shape[1], device=tokens.device)[None]
+    return float(_loss(student, examples, positions, tokens)) * len(chat.top_tokens)
 
 
 def _loss(

@@ -28,6 +28,7 @@ class Progress:
     model: str  # a digest of its weights
     version: int = 1
     layers: list[int] = field(default_factory=list)  # whose states the chats have
+    table_tokens: int = 0  # of the chats that the table was made from
     # For each time that it was saved: the minutes of training so far, and the tokens a pass.
     history: list[tuple[float, float]] = field(default_factory=list)
 
@@ -86,16 +87,16 @@ def opened(name: str | os.PathLike[str], model: Any) -> Iterator[Folder]:
         raise ValueError(f"another run is training in {name}") from None
     with lock:
         folder.progress = _read_progress(file)
-        has_work = folder.table.exists() or any(folder.chats.glob("*.text"))
+        has_work = folder.table.exists() or any((path / WORK_FOLDER).rglob("*.text"))
         if folder.progress.model != digest and has_work:
             raise ValueError(
                 f"{name} was trained for other weights, or another dtype. Name a new folder, and "
                 "give this one as the head to start from"
             )
-        folder.progress.model = digest
-        folder.save_progress()
         for each in path.rglob(".*.part"):  # from a run that was killed
             each.unlink()
+        folder.progress.model = digest
+        folder.save_progress()
         yield folder
 
 

@@ -11,7 +11,19 @@ from treespec.targets._models import device_of, position_limit
 from treespec.training._chats import Chat
 from treespec.training._writing import GREEDY, ONE_TEXT
 
-NODES, NEW_TOKENS = 15, 96
+NODES, NEW_TOKENS, FEWEST_TOKENS = 15, 96, 12
+
+
+class _Deadline:
+    """A stopping criterion that waits for enough tokens to measure, however slow the model is."""
+
+    def __init__(self, seconds: float) -> None:
+        self._end, self._tokens = monotonic() + seconds, 0
+
+    def __call__(self, input_ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        self._tokens += 1
+        is_over = self._tokens >= FEWEST_TOKENS and monotonic() > self._end
+        return input_ids.new_full([len(input_ids)], is_over, dtype=torch.bool)
 
 
 def tokens_per_pass(model: Any, drafter: Any, chats: list[Chat], seconds: float) -> float:
@@ -39,7 +51,10 @@ def _decode(
         settings: dict[str, Any] = GREEDY | ONE_TEXT | {"attention_mask": torch.ones_like(ids)}
         settings["max_new_tokens"] = min(NEW_TOKENS, position_limit(model) - ids.shape[1])
         for options, stats in zip(sides, runs, strict=True):
-            generate(model, ids, **settings, **options, max_time=seconds / len(sides), stats=stats)
+            if chat is chats[0] and not ids.is_cpu:  # Its first call compiles and captures.
+                generate(model, ids, **settings, **options)
+            deadline = [_Deadline(seconds / len(sides))]
+            generate(model, ids, **settings, **options, stopping_criteria=deadline, stats=stats)
         if 2 * monotonic() - start > end:
             break
     return runs

@@ -7,6 +7,8 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from itertools import count
 from typing import Any, NamedTuple
 
+from jinja2 import TemplateError
+
 LONGEST_PROMPT, LONGEST_QUESTION = 2048, 32  # in tokens
 # The model completes each. Those with a blank get a word of its vocabulary, to vary the subjects.
 OPENERS = """What is|What are the|How do I|How does|How can|Why|Why do|Explain how|Explain the
@@ -61,15 +63,20 @@ def _is_chat(value: Any) -> bool:
 
 
 class Questions:
-    def __init__(self, tokenizer: Any, prompts: list[Prompt] | None, longest: int) -> None:
-        """`longest` is the most tokens that leave the model room for an answer."""
-        self._tokenizer, self._longest = tokenizer, min(longest, LONGEST_PROMPT)
+    def __init__(self, tokenizer: Any, prompts: list[Prompt] | None, limit: int) -> None:
+        """`limit` is the most tokens that leave the model room for an answer."""
+        self._tokenizer, self._limit = tokenizer, min(limit, LONGEST_PROMPT)
         self._rng, self._prompts = random.Random(), prompts or []
         words = (tokenizer.decode([each]).strip() for each in range(min(len(tokenizer), 2**15)))
         self._words = [each for each in words if re.fullmatch("[A-Za-z]{6,}", each)] or ["a"]
+        self.longest = 4 * LONGEST_QUESTION  # about the most tokens that a prompt will have
         if prompts:
-            self._prompts = [each for each in prompts if self._fits(self._encode(each.chat))]
-            about = f"prompts have over {self._longest} tokens, or none"
+            encoded = ((each, self._encode(each.chat)) for each in prompts)
+            fitting = [(each, len(ids)) for each, ids in encoded if self._fits(ids)]
+            self._prompts = [each for each, _ in fitting]
+            lengths = (self._limit if each.later_turns else length for each, length in fitting)
+            self.longest = max([self.longest, *lengths])
+            about = f"prompts have over {self._limit} tokens, or none"
             if not self._prompts:
                 raise ValueError(f"all {about}")
             if skipped := len(prompts) - len(self._prompts):
@@ -104,10 +111,10 @@ class Questions:
                 [{"role": "user", "content": opener}], tokenize=False
             )
             ids = tokenizer.encode(whole.rpartition(opener)[0] + opener, add_special_tokens=False)
-        rest = yield Turn(ids[-self._longest :] or [0], False)
+        rest = yield Turn(ids[-self._limit :] or [0], False)
         question = opener + tokenizer.decode(rest, skip_special_tokens=True).partition("\n")[0]
         ids = self._encode([{"role": "user", "content": question}]) or ids + rest
-        yield Turn(ids[-self._longest :], True)
+        yield Turn(ids[-self._limit :], True)
 
     def goes_on(self, question: list[int]) -> bool:
         return not re.search(r"[?\n]", self._tokenizer.decode(question[-1:]))
@@ -117,7 +124,12 @@ class Questions:
         tokenizer = self._tokenizer
         if not tokenizer.chat_template:
             return list(tokenizer.encode("\n\n".join(each["content"] for each in chat)))
-        return list(tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"])
+        try:
+            return list(
+                tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+            )
+        except TemplateError as error:
+            raise ValueError(f"the chat template refuses {chat!r:.80}: {error}") from None
 
     def _fits(self, ids: list[int]) -> bool:
-        return 0 < len(ids) <= self._longest
+        return 0 < len(ids) <= self._limit

@@ -21,7 +21,7 @@ class _Moments:
 
 class Soap:
     """One-sided SOAP (Vyas and others, 2024): Adam, in the eigenbasis of the covariance of each
-    matrix's gradient. The basis is on the side of the inputs, or on the narrower side.
+    matrix's gradient. The basis is that of the inputs, unless they are very many.
     """
 
     def __init__(self, weights: Iterable[Tensor]) -> None:

@@ -31,7 +31,7 @@ def primed(chats: Iterable[Chat], held_out: list[Chat]) -> Merged:
         count += len(own)
     entries = [np.concatenate(each) for each in (rows, tokens, chances)]
     slots = np.concatenate([_slots(each, *entries) for each in np.concatenate(keys).T])
-    # Shorter contexts come first, so that none is dropped while a longer one with its end stays.
+    # The commonest stay. In a tie the shorter does, as a longer one is looked up only after it.
     slots = slots[np.argsort(-slots["visits"].astype(int), kind="stable")[:MOST_CONTEXTS]]
     drafter = Merged._from_slots(slots)
     _fit_weights(drafter, held_out)

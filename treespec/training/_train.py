@@ -4,7 +4,6 @@ import math
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from numbers import Real
 from time import monotonic
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ from treespec.targets._wrappers import unwrapped
 from treespec.targets.exactness._refusals import check_model
 from treespec.training import _measuring
 from treespec.training._chats import Chat, Chats
-from treespec.training._fitting import Fitter
+from treespec.training._fitting import Fitter, loss_on
 from treespec.training._folder import Folder, opened
 from treespec.training._questions import Prompt, read_prompts
 from treespec.training._student import Student
@@ -56,7 +55,7 @@ def train(
     folder gets a primed lookup table and, with `head`, an EAGLE-3 head. That is new, or else begins
     as the head `start_from`. A folder from an earlier run is trained further.
     """
-    start, tokenizer = monotonic(), getattr(tokenizer, "tokenizer", tokenizer)
+    start = monotonic()
     check_model(unwrapped(model))
     if not hasattr(tokenizer, "get_vocab"):
         raise TypeError(f"tokenizer must be one of transformers', got {type(tokenizer).__name__}")
@@ -79,9 +78,8 @@ def train(
             return run.to_the_end()
         except KeyboardInterrupt:
             run.say("Saving what there is. Ctrl-C again leaves the last drafter that was saved.")
-            with suppress(OSError):
-                run.stop_writing()
-                run.save()
+            run.stop_writing()
+            run.save()
             raise
         finally:
             run.bar.close()
@@ -109,7 +107,7 @@ class _Run:
         )
         self.fitter = Fitter(student, self.chats) if student else None
         self.measuring_seconds = min(MOST_MEASURING_SECONDS, MEASURING_SHARE * seconds)
-        self.saving_seconds = self.writing_seconds = 0.0  # the last save's, and in all
+        self.last_save_seconds = self.writing_seconds = 0.0
         self.earlier_minutes = folder.progress.history[-1][0] if folder.progress.history else 0.0
         self.has_new_chats = True
         shape = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
@@ -122,7 +120,7 @@ class _Run:
             self._work(self._elapsed() + (self._end() - self._elapsed()) / left, is_last=left == 1)
             began = self._elapsed()
             drafter = self.save()
-            self.saving_seconds = self._elapsed() - began
+            self.last_save_seconds = self._elapsed() - began
             if drafter is not None:
                 chats = [*self._held_out()]
                 rate = _measuring.tokens_per_pass(
@@ -141,7 +139,7 @@ class _Run:
         return (
             self.seconds
             - 3 * self.measuring_seconds
-            - max(1.3 * self.saving_seconds, 0.005 * self.seconds)
+            - max(1.3 * self.last_save_seconds, self.measuring_seconds)
         )
 
     def _work(self, until: float, is_last: bool) -> None:
@@ -166,11 +164,13 @@ class _Run:
             )
         if is_last:
             self.stop_writing()
+            if self.fitter is not None and not self.fitter.steps:
+                self.fitter.step(0)
 
     def _should_write(self, now: float, part: float) -> bool:
         if self.fitter is None or not self.chats.state_bytes or part >= WRITING_PART:
             return True
-        # A chat that has not been used yet must not make room for a new one.
+        # Wait for the fitter, or states that it has not used yet would be dropped.
         return self.writing_seconds < WRITING_SHARE * now and self.fitter.keeps_up
 
     def stop_writing(self) -> None:
@@ -182,22 +182,29 @@ class _Run:
         """Returns the drafter that the folder then has, or None if there are no chats yet."""
         if not (self.chats and self.held_out):
             return None
-        if self.has_new_chats:
+        progress, tokens = self.folder.progress, sum(self.chats.answer_tokens.values())
+        # If the earlier chats were deleted, their table stays until there are about as many again.
+        is_enough = tokens >= 0.9 * progress.table_tokens or not self.folder.table.exists()
+        if self.has_new_chats and is_enough:
             table = primed(map(self.chats.read, self.chats.answer_tokens), [*self._held_out()])
             table.save(self.folder.table, self.tokenizer)
-            self.has_new_chats = False
-        if (fitter := self.fitter) is not None and self._beats_saved_head(fitter):
+            self.has_new_chats, progress.table_tokens = False, tokens
+            self.folder.save_progress()
+        if (fitter := self.fitter) is not None and self._should_save_head(fitter):
             self.folder.save_head(*fitter.student.checkpoint(fitter.vocabulary()))
         return load_drafter(self.folder.path, self.model)
 
-    def _beats_saved_head(self, fitter: Fitter) -> bool:
+    def _should_save_head(self, fitter: Fitter) -> bool:
+        """Whether it beats the saved one, on as many held-out chats as there is time for."""
         if not self.folder.has_head:
-            return True
-        saved = Student(unwrapped(self.model), str(self.folder.path))
-        ours, theirs = (
-            fitter.loss_of(each, self._held_out(True)) for each in (fitter.student, saved)
-        )
-        return ours < theirs
+            return bool(fitter.steps) or not fitter.student.is_new
+        saved, tokens = Student(unwrapped(self.model), str(self.folder.path)), fitter.vocabulary()
+        lead, end = 0.0, self._elapsed() + self.measuring_seconds
+        for chat in self._held_out(with_states=True):
+            lead += loss_on(chat, saved, tokens) - loss_on(chat, fitter.student, tokens)
+            if self._elapsed() > end:
+                break
+        return lead > 0
 
     def _held_out(self, with_states: bool = False) -> Iterator[Chat]:
         numbers = self.held_out.state_bytes if with_states else self.held_out.answer_tokens

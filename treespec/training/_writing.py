@@ -1,8 +1,7 @@
 """The model writes chats, many at a time, through the engine."""
 
 import random
-from collections.abc import Iterator
-from contextlib import suppress
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -40,20 +39,29 @@ class Writer:
         chats: Chats,
         held_out: Chats,
     ) -> None:
-        self._chats, self._held_out, self._batch = chats, held_out, _batch_size(model)
-        self._questions = Questions(tokenizer, prompts, position_limit(model) * 3 // 4)
-        first, self._others = self._questions.split(HELD_OUT_CHATS)
-        self._first: Iterator[Script] = iter(first[len(held_out) :])
+        self._chats, self._held_out, self._has_states = chats, held_out, bool(layers)
+        questions = self._questions = Questions(tokenizer, prompts, position_limit(model) * 3 // 4)
+        self._batch = _batch_size(model, questions.longest + LONGEST_ANSWER)
+        first, others = questions.split(HELD_OUT_CHATS)
+        if held_out.is_whole and (not layers or len(held_out.state_bytes) == len(held_out)):
+            first = []
+        else:
+            held_out.clear()
+        self._held_out_left = len(first)
+        # The two kinds take turns, so that even a slow model soon has one of each.
+        pairs = (((each, True), (next(others), False)) for each in first)
+        self._scripts = chain(chain.from_iterable(pairs), zip(others, repeat(False)))
         self._recorder, self._stats = Recorder(layers), Stats()
         options = {"drafter": self._recorder, "nodes": 0, "stats": self._stats}
         self._engine = Scheduler(model, self._batch, None, options)
         self._running: dict[Request, _Running] = {}
 
     def step(self) -> None:
-        if len(self._running) < self._batch:  # A few at a time, or a slow model's step is long.
-            for _ in range(min(8, self._batch - len(self._running))):
-                script = next(self._first, None)
-                self._go_on(script or next(self._others), None, script is not None)
+        # Chains are decoded one after another. Others join a few at a time, as each takes time.
+        batch = self._batch if self._stats.method == "tree" else 2
+        for _ in range(min(8, batch - len(self._running))):
+            script, is_held_out = next(self._scripts)
+            self._go_on(script, None, is_held_out)
         for request in self._engine.step():
             if request.error is not None:
                 raise request.error
@@ -73,7 +81,8 @@ class Writer:
         begun = {
             own.is_held_out for r, own in self._running.items() if own.turn.is_answer and r.tokens
         }
-        return bool((False in begun or self._chats) and (True in begun or self._held_out))
+        stored = self._chats.state_bytes if self._has_states else self._chats
+        return bool((False in begun or stored) and (True in begun or self._held_out))
 
     def close(self) -> None:
         """Stores the answers that have begun, and frees the engine's cache."""
@@ -88,24 +97,36 @@ class Writer:
         return own
 
     def _go_on(self, script: Script, tokens: list[int] | None, is_held_out: bool) -> None:
-        with suppress(StopIteration):
+        try:
             turn = next(script) if tokens is None else script.send(tokens)
-            settings: dict[str, Any] = QUESTION | {"max_new_tokens": LONGEST_QUESTION}
-            if turn.is_answer:
-                settings = (GREEDY if is_held_out else ANSWER) | {"max_new_tokens": LONGEST_ANSWER}
-            settings |= ONE_TEXT | {"seed": random.SystemRandom().getrandbits(63)}
-            job = self._engine.read(turn.ids, "all", settings)
-            self._engine.queue([job])
-            self._running[job.request] = _Running(script, turn, is_held_out)
+        except StopIteration:
+            self._held_out_left -= is_held_out
+            if is_held_out and not self._held_out_left:
+                self._held_out.mark_whole()
+            return
+        settings: dict[str, Any] = QUESTION | {"max_new_tokens": LONGEST_QUESTION}
+        if turn.is_answer:
+            settings = (GREEDY if is_held_out else ANSWER) | {"max_new_tokens": LONGEST_ANSWER}
+        settings |= ONE_TEXT | {"seed": random.SystemRandom().getrandbits(63)}
+        job = self._engine.read(turn.ids, "all", settings)
+        self._engine.queue([job])
+        self._running[job.request] = _Running(script, turn, is_held_out)
 
 
-def _batch_size(model: Any) -> int:
-    """As many chats as keep the device busy, if their keys and values fit."""
+def _batch_size(model: Any, longest: int) -> int:
+    """As many chats as keep the device busy, if their keys and values fit. Every slot gets the
+    room that the longest chat needs, and some to spare.
+    """
     config, device = text_config(model), device_of(model)
     heads = getattr(config, "num_attention_heads", None) or 1
-    share = (getattr(config, "num_key_value_heads", None) or heads) / heads
-    token_bytes = 2 * config.num_hidden_layers * config.hidden_size * share * model.dtype.itemsize
-    most, room = CPU_BATCH, CPU_CACHE_BYTES
+    size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    width = size * (getattr(config, "num_key_value_heads", None) or heads)
+    token_bytes = 2 * config.num_hidden_layers * width * model.dtype.itemsize
+    most, room, tokens = CPU_BATCH, CPU_CACHE_BYTES, longest + 256
     if device.type == "cuda":
-        most, room = ACCELERATOR_BATCH, torch.cuda.mem_get_info(device)[0] // 8
-    return max(2, min(most, int(room / token_bytes / (2 * LONGEST_ANSWER))))
+        most, room, tokens = (
+            ACCELERATOR_BATCH,
+            torch.cuda.mem_get_info(device)[0] // 4,
+            longest + 1024,
+        )
+    return max(2, min(most, int(room / token_bytes / tokens)))

@@ -1,0 +1,94 @@
+"""Drafters from `treespec train`: ``python -m bench.training FOLDER... --questions FILE``."""
+
+import argparse
+import json
+from pathlib import Path
+
+import treespec.hf
+from bench.end_to_end import llama_cpp, print_sides
+from bench.models import SMALL_MODEL, is_grounded, load, prompts
+from treespec.cli._bench._measure import measure, trees
+from treespec.cli._bench._prompts import read_prompts
+from treespec.cli._bench._report import PLAIN
+from treespec.cli._plots import image_of, new_figure
+from treespec.drafters import Merged
+
+OPEN_CATEGORIES = "writing", "roleplay", "stem", "humanities", "qa"
+
+
+def open_questions(path, count):
+    """The first turns of that many from each category, evenly spaced."""
+    found, chosen = read_prompts(path), []
+    for name in OPEN_CATEGORIES:
+        own = [
+            each._replace(category="chat", later_turns=[])
+            for each in found
+            if each.category == name
+        ]
+        chosen += own[:: len(own) // count][:count]
+    return chosen
+
+
+def sides_of(model, folder, kinds):
+    drafters = {
+        "whole": lambda: treespec.hf.load_drafter(folder, model),
+        "head": lambda: treespec.hf.load_drafter(folder, model, lookup=False),
+        "table": lambda: Merged.load(folder / "lookup.safetensors"),
+        "cold": lambda: None,
+    }
+    sides = {}
+    for kind in kinds:
+        part, _, nodes = kind.partition(":")
+        options = {"drafter": drafters[part](), "nodes": int(nodes) if nodes else None}
+        sides[f"{folder.name}, {kind}"] = trees(model, **options)
+    return sides
+
+
+def plot(folders, path):
+    figure = new_figure(path, 6, 3.2)
+    axes = figure.subplots()
+    for folder in folders:
+        history = json.loads((folder / "treespec-training.json").read_text())["history"]
+        kind = "head and table" if (folder / "config.json").exists() else "--no-head"
+        axes.plot(*zip(*history, strict=True), "o-", label=f"{history[-1][0]:.0f} minutes, {kind}")
+    axes.set(xlabel="minutes of training", ylabel="tokens a pass at 15 nodes", xlim=0, ylim=1)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="lower right")
+    path.write_bytes(image_of(figure, path))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("folders", nargs="+", type=Path)
+    add("--model", default=SMALL_MODEL)
+    add("--questions", help="Spec-Bench's file (default: the built-in grounded prompts)")
+    add("--each", type=int, default=5, help="questions of each open category")
+    add("--tokens", type=int, default=128)
+    add(
+        "--sides",
+        nargs="+",
+        default=["whole", "whole:15"],
+        help="whole, head, table or cold, and any :NODES",
+    )
+    add("--gguf", help="the same weights for llama.cpp, which then runs too")
+    add("--plot", type=Path, help="only draw the runs' own measurements, into this file")
+    options = parser.parse_args()
+    if options.plot:
+        return plot(options.folders, options.plot)
+
+    model, tokenizer = load(options.model)
+    sides = {PLAIN: trees(model, nodes=0)}
+    for folder in options.folders:
+        sides |= sides_of(model, folder, options.sides)
+    if options.gguf:
+        sides["llama.cpp"] = llama_cpp(options.gguf, tokenizer.eos_token_id)
+    chosen = [*filter(is_grounded, prompts("report"))]
+    if options.questions:
+        chosen = open_questions(options.questions, options.each)
+    print('"Plain" is treespec with nodes=0.')
+    return print_sides(measure(sides, [[each] for each in chosen], tokenizer, options.tokens))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,1 +1,0 @@
-"""Trains a small draft head on two CPU cores: ``python -m bench.training FOLDER``."""

@@ -1,0 +1,290 @@
+"""Whole runs on tiny models."""
+
+import errno
+import json
+import os
+import shutil
+
+import filelock
+import pytest
+import torch
+
+from tests.cli.conftest import cli  # noqa: F401
+from tests.heads import oracles
+from tests.heads.test_decoding import TINY, load_target
+from tests.heads.test_logits import decode_and_check
+from tests.hf import families, replay, tiny
+from tests.hf.tiny import BATCH
+from treespec.drafters import Merged
+from treespec.hf import Engine, Stats, _batches, generate, load_drafter, train
+from treespec.training import _chats, _fitting, _folder
+from treespec.training._chats import Chats
+from treespec.training._student import Student
+
+TOKENIZER, SHORT = tiny.tokenizer(64), 0.1
+UNSEEN = [TOKENIZER.encode(each) for each in "these words never came while training".split()]
+
+
+def passes(model, drafter):
+    stats = Stats()
+    for ids in map(torch.tensor, UNSEEN):
+        found = generate(
+            model, ids[None], max_new_tokens=16, drafter=drafter, nodes=15, stats=stats
+        )
+        assert found.equal(model.generate(ids[None], max_new_tokens=16))
+    return stats.passes
+
+
+def files(folder):
+    return {each.name: each.read_bytes() for each in folder.glob("*.safetensors")}
+
+
+def test_a_trained_drafter_takes_far_fewer_passes_and_speculators_reads_it(
+    tmp_path, clock, monkeypatch
+):
+    speculators = pytest.importorskip("speculators")
+    model, folder, state = load_target(), tmp_path / "drafter", torch.get_rng_state()
+    trained = train(model, TOKENIZER, folder, minutes=1)
+    assert 58 < clock.now <= 60.2
+    assert torch.get_rng_state().equal(state)
+    assert all(each.grad is None for each in model.parameters())
+    assert trained.tokens_per_pass > 1.5
+
+    untrained = _folder.Folder(tmp_path, None)
+    untrained.save_head(*Student(model, None).checkpoint(torch.arange(64)))
+    heads = [load_drafter(each, model, lookup=False) for each in (folder, tmp_path)]
+    assert passes(model, heads[0]) < 0.7 * passes(model, heads[1])
+    assert passes(model, folder) < 0.85 * passes(model, tmp_path)
+    assert passes(model, Merged.load(folder / "lookup.safetensors")) < 0.9 * passes(model, None)
+
+    config = speculators.SpeculatorModelConfig.from_pretrained(folder)
+    config.transformer_layer_config._attn_implementation = "sdpa"
+    theirs = speculators.SpeculatorModel.from_pretrained(folder, config=config).float().eval()
+    theirs.embed_tokens.weight.data = model.get_input_embeddings().weight.data
+    names = torch.arange(len(theirs.d2t)) + theirs.d2t
+    assert len(names) < 64
+    oracle = oracles.eagle3_oracle(model, theirs, heads[0].layers)
+    monkeypatch.setattr(tiny, "VOCABULARY", 64)
+    decode_and_check(oracles.Case(model, folder, oracle, names), monkeypatch, BATCH)
+
+
+@pytest.mark.parametrize("kind", ["hybrid", "peft", "chains", "one layer, bfloat16"])
+def test_other_kinds_of_model(kind, tmp_path):
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = "{% for m in messages %}a{{ m.content }}b{% endfor %}"
+    if kind == "peft":
+        peft = pytest.importorskip("peft")
+        config = peft.LoraConfig(target_modules=["q_proj", "lm_head"], init_lora_weights=False)
+        model = peft.get_peft_model(tiny.build("llama"), config).eval()
+    elif kind == "hybrid":
+        model = families.build("qwen3_5_text")
+    elif kind == "chains":
+        model = tiny.build("bloom")
+    else:
+        model = tiny.build("gpt2", num_hidden_layers=1).bfloat16()
+    train(model, tokenizer, tmp_path, minutes=SHORT)
+    stats, options = Stats(), {"max_new_tokens": 20}
+    found = generate(model, tiny.PROMPT, **options, drafter=tmp_path, nodes=7, stats=stats)
+    assert found.equal(generate(model, tiny.PROMPT, **options, nodes=0))
+    assert stats.drafted > 0
+
+
+def test_the_chats_hold_the_targets_own_states_and_logits(tmp_path):
+    """The prompts share a prefix, so some of the states come from another chat's pass."""
+    model = load_target()
+    prompts = [
+        [{"role": "system", "content": "shared" * 3}, {"role": "user", "content": c}]
+        for c in "abcdefghi"
+    ]
+    train(model, TOKENIZER, tmp_path, minutes=SHORT * 3, prompts=prompts)
+    layers, asked = load_drafter(tmp_path, model).layers, {}
+    for name in "training", "held-out":
+        chats, asked[name] = Chats(tmp_path / "chats" / name), set()
+        for number in chats.state_bytes:
+            chat = chats.read(number, with_states=True)
+            output = model(chat.tokens[None, :-1].long(), output_hidden_states=True)
+            states = torch.cat([output.hidden_states[at][0] for at in layers], -1)
+            torch.testing.assert_close(chat.states.float(), states, rtol=0.01, atol=0.01)
+            logits = output.logits[0, chat.prompt_length - 1 :].topk(12).values
+            torch.testing.assert_close(chat.top_logits, logits, rtol=0, atol=1e-3)
+            asked[name].add(TOKENIZER.decode(chat.tokens[: chat.prompt_length]))
+    assert len(asked["held-out"]) == 1
+    assert sorted(asked["training"] | asked["held-out"]) == ["shared" * 3 + c for c in "abcdefghi"]
+    assert not asked["training"] & asked["held-out"]
+
+
+def test_the_table_alone_and_then_a_head(tmp_path):
+    model = load_target()
+    train(model, TOKENIZER, tmp_path, minutes=SHORT, head=False)
+    assert [*files(tmp_path)] == ["lookup.safetensors"]
+    assert type(load_drafter(tmp_path, model)) is Merged
+    engine = Engine(model, drafter=tmp_path)
+    request = engine.add(UNSEEN[0], max_new_tokens=9)
+    while engine.busy:
+        engine.step()
+    assert (
+        request.tokens
+        == model.generate(torch.tensor(UNSEEN[:1]), max_new_tokens=9)[0, -9:].tolist()
+    )
+    with pytest.raises(ValueError, match="no head"):
+        load_drafter(tmp_path, model, lookup=False)
+    train(model, TOKENIZER, tmp_path, minutes=SHORT)
+    assert len(files(tmp_path)) == 2
+
+
+def test_a_head_to_start_from_keeps_its_layers_and_what_it_knows(tmp_path):
+    model = load_target()
+    train(model, TOKENIZER, tmp_path / "a", minutes=SHORT, start_from=TINY / "eagle3")
+    train(model, TOKENIZER, tmp_path / "b", minutes=SHORT)
+    further, new, first = (
+        load_drafter(each, model, lookup=False)
+        for each in (tmp_path / "a", tmp_path / "b", TINY / "eagle3")
+    )
+    assert further.layers == first.layers != new.layers
+    assert passes(model, further) < min(0.8 * passes(model, new), 1.15 * passes(model, first))
+    with pytest.raises(ValueError, match="only an EAGLE-3 head"):
+        train(model, TOKENIZER, tmp_path / "c", start_from=TINY / "dflash")
+
+
+def test_ctrl_c_leaves_a_drafter_and_the_next_run_goes_on(tmp_path, monkeypatch):
+    model, step = load_target(), _fitting.Fitter.step
+
+    def interrupted(fitter, part):
+        step(fitter, part)
+        if fitter.steps == 5:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(_fitting.Fitter, "step", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            train(model, TOKENIZER, tmp_path, minutes=100)
+    before, chats = files(tmp_path), len(Chats(tmp_path / "chats" / "training"))
+    assert len(before) == 2
+    assert passes(model, tmp_path) < 96
+    train(model, TOKENIZER, tmp_path, minutes=3 * SHORT)
+    assert all(data != before[name] for name, data in files(tmp_path).items())
+    assert len(Chats(tmp_path / "chats" / "training")) > chats
+
+
+def test_a_worse_head_or_a_full_disk_leaves_the_saved_drafter(tmp_path, monkeypatch):
+    model = load_target()
+    train(model, TOKENIZER, tmp_path, minutes=2 * SHORT)
+    head = files(tmp_path)["model.safetensors"]
+    monkeypatch.setattr(_fitting, "RATE", 100.0)
+    train(model, TOKENIZER, tmp_path, minutes=SHORT)
+    before, sync = files(tmp_path), os.fsync
+    assert before["model.safetensors"] == head
+
+    def full(descriptor):
+        if os.fstat(descriptor).st_size > len(before["lookup.safetensors"]) / 2:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        sync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match=r"cannot write .*: No space left"):
+        train(model, TOKENIZER, tmp_path, minutes=SHORT)
+    assert files(tmp_path) == before
+    assert not [*tmp_path.rglob("*.part")]
+
+
+def test_the_chats_on_disk_stay_within_their_limits(tmp_path, monkeypatch):
+    monkeypatch.setattr(_chats, "MOST_STATE_BYTES", 200_000)
+    monkeypatch.setattr(_chats, "MOST_TOKENS", 1000)
+    train(load_target(), TOKENIZER, tmp_path, minutes=6 * SHORT)
+    chats = Chats(tmp_path / "chats" / "training")
+    assert min(chats.answer_tokens) > 0
+    assert sum(chats.answer_tokens.values()) <= 1000
+    assert 0 < sum(chats.state_bytes.values()) <= 200_000
+
+
+def test_a_folder_that_is_not_its_own_is_left_alone(tmp_path):
+    model, theirs, ours = (
+        load_target(),
+        shutil.copytree(TINY / "eagle3", tmp_path / "a"),
+        tmp_path / "b",
+    )
+    for path, cause in (theirs, "did not write"), (theirs / "config.json", "is a file"):
+        with pytest.raises(ValueError, match=cause):
+            train(model, TOKENIZER, path)
+    assert sorted(os.listdir(theirs)) == sorted(os.listdir(TINY / "eagle3"))
+    train(model, TOKENIZER, ours, minutes=SHORT, head=False)
+    with filelock.FileLock(ours / "chats" / "lock"), pytest.raises(ValueError, match="another run"):
+        train(model, TOKENIZER, ours)
+    model.lm_head.weight.data[0] += 1
+    with pytest.raises(ValueError, match="trained for other weights"):
+        train(model, TOKENIZER, ours)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"minutes": 0}, "minutes must be"),
+        ({"minutes": "5"}, "minutes must be"),
+        ({"prompts": "a file.txt"}, "prompts must be a list"),
+        ({"prompts": []}, "must not be empty"),
+        ({"prompts": ["a", 3]}, r"prompts\[1\] must be"),
+        ({"prompts": ["a" * 3000]}, "all prompts have over 2048 tokens"),
+        ({"head": False, "start_from": "a"}, "of no use"),
+    ],
+)
+def test_bad_input_is_named(options, cause, tmp_path):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        train(load_target(), TOKENIZER, tmp_path, **options)
+
+
+@pytest.mark.filterwarnings("ignore:treespec decodes")
+def test_a_model_that_gets_no_drafts_is_refused(tmp_path):
+    model = load_target()
+    model.model.layers[0].register_forward_hook(lambda *_: None)
+    with pytest.raises(ValueError, match=r"no drafter can help this model.*hook"):
+        train(model, TOKENIZER, tmp_path)
+
+
+def test_the_command_and_a_table_for_another_tokenizer(cli, tmp_path):  # noqa: F811
+    for each in load_target(), TOKENIZER:
+        each.save_pretrained("my model")
+    (tmp_path / "prompts.jsonl").write_text(json.dumps({"turns": ["first", "second"]}))
+    status, out, err = cli(
+        "train", "my model", "--out", "d", "--minutes", 0.5, "--prompts", "prompts.jsonl"
+    )
+    assert (status, "tokens a pass on held-out" in err) == (0, True)
+    assert out.endswith("treespec serve 'my model' --drafter d\n")
+    chats = Chats(tmp_path / "d" / "chats" / "training")
+    asked = [
+        TOKENIZER.decode(c.tokens[: c.prompt_length]) for c in map(chats.read, chats.answer_tokens)
+    ]
+    assert {each[-5:] for each in asked} == {"first", "econd"}
+    assert cli("generate", "--model", "my model", "--drafter", "d", "--compare", "abc").status == 0
+    assert "did not write" in cli("train", "my model", "--out", "my model").err
+    tiny.tokenizer(63).save_pretrained("my model")
+    status, _, err = cli("generate", "--model", "my model", "--drafter", "d", "abc")
+    assert (status, "made for another tokenizer" in err) == (2, True)
+    os.remove("d/config.json")
+    with pytest.raises(ValueError, match="not for this tokenizer of 24"):
+        load_drafter("d", tiny.build("llama"))
+
+
+def test_without_its_chats_a_short_run_keeps_the_table(tmp_path):
+    model = load_target()
+    train(model, TOKENIZER, tmp_path, minutes=4 * SHORT, head=False)
+    before = files(tmp_path)
+    shutil.rmtree(tmp_path / "chats")
+    train(model, TOKENIZER, tmp_path, minutes=SHORT / 10, head=False)
+    assert files(tmp_path) == before
+    train(model, TOKENIZER, tmp_path, minutes=SHORT / 10)
+    assert len(files(tmp_path)) == 2
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_chats_are_recorded_inside_graphs(device, tmp_path, monkeypatch):
+    if device == "cpu":
+        replay.install(monkeypatch)
+        monkeypatch.setattr(_batches, "_takes_graphs", lambda *_: True)
+    model = load_target().to(device)
+    train(model, TOKENIZER, tmp_path, minutes=SHORT)
+    chats, layers = Chats(tmp_path / "chats" / "training"), load_drafter(tmp_path, model).layers
+    chat = chats.read(max(chats.answer_tokens, key=chats.answer_tokens.get), with_states=True)
+    output = model(chat.tokens[None, :-1].to(device, torch.long), output_hidden_states=True)
+    states = torch.cat([output.hidden_states[at][0] for at in layers], -1).cpu()
+    assert len(chat.top_tokens) > 5
+    torch.testing.assert_close(chat.states.float(), states, rtol=0.02, atol=0.02)

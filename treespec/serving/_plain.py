@@ -1,0 +1,36 @@
+"""Answering by the model's own `generate`, where the engine cannot take the model."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treespec.decode._request import Request
+from treespec.serving._runner import Listener
+
+
+def decode_plainly(
+    model: Any, request: Request, keywords: dict[str, Any], listen: Listener
+) -> None:
+    """It stops early if the request is ended. Beams are known only at the end."""
+    assert request.sampling.generator is not None
+    torch.manual_seed(request.sampling.generator.initial_seed())
+    ids = torch.tensor([request.prompt], device=model.device)
+    start = 1 if model.config.is_encoder_decoder else ids.shape[1]
+
+    def after_each_token(text: Tensor, *_: Any, **__: Any) -> Tensor:
+        if len(text) == 1:
+            request.tokens += text[0, start + len(request.tokens) :].tolist()
+            listen(request)
+        return text.new_full([len(text)], bool(request.finish_reason), dtype=torch.bool)
+
+    text_alone = {"generation_mode": "text"} if hasattr(model, "has_talker") else {}
+    try:
+        found = model.generate(
+            input_ids=ids, **keywords, **text_alone, stopping_criteria=[after_each_token]
+        )
+        request.tokens += found[0, start + len(request.tokens) :].tolist()
+        request.end(request.reason_to_end() or "stop")
+    except Exception as error:
+        request.end("error", error)
+    listen(request)

@@ -58,11 +58,11 @@ def candidates(tokens, parents, chances, width=6):
     return found
 
 
-def test_the_head_shares_what_the_lookup_leaves():
+def test_the_surer_of_a_head_and_a_lookup_counts_for_more():
     head = candidates([7, 8, 9, 5], [0, 0, 1, 0], [0.6, 0.2, 0.5, 0.001])
     lookup = candidates([8, 4, 3], [0, 1, 0], [0.4, 0.9, 0.1])
     tokens, parents, logprobs, sources = (each[0].tolist() for each in merge(head, lookup, [0]))
-    expected = {(7,): 0.3, (8,): 0.5, (7, 9): 0.5, (8, 4): 0.9, (3,): 0.1}
+    expected = {(7,): 0.36, (8,): 0.28, (7, 9): 0.5, (8, 4): 0.9, (3,): 0.04}
     assert chances_by_path(tokens, parents, logprobs) == pytest.approx(expected)
     assert dict(zip(tokens[1:], sources[1:], strict=True)) == {
         7: Source.DRAFTER,

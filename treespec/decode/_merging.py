@@ -15,13 +15,21 @@ from treespec.decode._request import Request
 from treespec.decode._sizing import Credit
 
 SURENESS = [0.5, 0.8]  # the edges between bands of the chance of the lookup's best guess
+REST_FACTOR = 3  # A head rests longer than a lone drafter would, since the lookup goes on drafting.
 
 
 class _Outcome(NamedTuple):
     """For the mean request."""
 
     tokens: float
-    gained: float  # those that the lookup alone would have missed
+    gained: float  # more than the lookup alone would have given; it may be negative
+
+
+class HeadAccounts:
+    """For each band of `SURENESS`: what the head has earned there, and its steps still to rest."""
+
+    def __init__(self) -> None:
+        self.credits, self.rests = [Credit(2), Credit(1), Credit(0)], [0, 0, 0]
 
 
 class MergedDrafts(Drafts):
@@ -33,7 +41,7 @@ class MergedDrafts(Drafts):
 
     def __init__(self, head: DeviceDrafts, lookup: RequestDrafts) -> None:
         self.head, self.lookup = head, lookup
-        self._credits, self._rests = [Credit(2), Credit(2), Credit(0)], [0, 0, 0]
+        self.accounts = HeadAccounts()
         self._band = 0
         self._cost = 0.0  # what the head's time has been worth of late, in tokens
         self._alone: Candidates | None = None  # the lookup's, in a step in which the head drafted
@@ -51,8 +59,8 @@ class MergedDrafts(Drafts):
         found, live = self.lookup.propose(nodes, cost), self.head.slots.remaining > 0
         sureness = float((np.exp(found.logprobs) * (found.parents == 0))[live, 1:].max(1).min())
         self._band = int(np.searchsorted(SURENESS, sureness))
-        if self._rests[self._band]:
-            self._rests[self._band] -= 1
+        if self.accounts.rests[self._band] > 0:
+            self.accounts.rests[self._band] -= 1
             found.sources[:] = Source.LOOKUP_WHILE_HEAD_RESTS
             return found
         # The head can win only the chance that the lookup leaves, so its time weighs more.
@@ -71,14 +79,15 @@ class MergedDrafts(Drafts):
         alone, self._alone, self._outcome = self._alone, None, None
         if alone is not None and (live := [at for at, own in enumerate(emitted) if own]):
             sizes, total = verified.tree.sizes, sum(map(len, emitted))
-            without = sum(1 + _matched(alone, at, sizes[at], emitted[at][:-1]) for at in live)
+            without = sum(1 + _matched(alone, at, sizes[at], emitted[at]) for at in live)
             self._outcome = _Outcome(total / len(live), (total - without) / len(live))
 
     def pay(self, share: float) -> None:
-        if self._outcome is not None:
+        if self._outcome is not None and share:
             tokens, gained = self._outcome
             self._cost += (share * tokens - self._cost) / 4
-            self._rests[self._band] = self._credits[self._band].book(gained - share * tokens)
+            rest = self.accounts.credits[self._band].book(gained - share * tokens)
+            self.accounts.rests[self._band] = REST_FACTOR * rest
 
     def weights_read(self) -> int:
         return self.head.weights_read() if self._outcome is not None else 0
@@ -100,7 +109,7 @@ def _matched(drafts: Candidates, slot: int, rows: int, path: list[int]) -> int:
 
 
 def merge(head: Candidates, lookup: Candidates, slots: Iterable[int]) -> Candidates:
-    """Under each parent the lookup's chances stand, and the head's share what they leave."""
+    """Under each parent the two drafters' chances are mixed, each by the chance of its best guess."""
     batch, width = head.tokens.shape
     merged = Candidates.roots(batch, width)
     for at in slots:
@@ -118,12 +127,19 @@ def merge(head: Candidates, lookup: Candidates, slots: Iterable[int]) -> Candida
             own[places[1:]] = np.exp(source.logprobs[at, 1 : len(places)])
         parents, tokens = np.array(list(rows)).T
         by_head, by_lookup = np.nan_to_num(chances[:, : len(rows)])
-        has_head, taken = (np.bincount(parents, each)[parents] for each in (by_head, by_lookup))
-        logprobs = np.log((by_lookup + (1 - taken).clip(0) * by_head).clip(1e-30, 1))
+        head_best, lookup_best = (_best_sibling(each, parents) for each in (by_head, by_lookup))
+        mixed = (head_best * by_head + lookup_best * by_lookup) / (head_best + lookup_best + 1e-30)
+        logprobs = np.log(mixed.clip(1e-30, 1))
         sources = np.select(
-            [by_lookup == 0, by_head > 0, has_head > 0], list(Source)[:3], Source.LOOKUP_BELOW_HEAD
+            [by_lookup == 0, by_head > 0, head_best > 0], list(Source)[:3], Source.LOOKUP_BELOW_HEAD
         )
         tree, kept = prune(Tree(tokens.clip(0), parents), logprobs, nodes=width - 1)
         merged.tokens[at], merged.parents[at] = tree.tokens, tree.parents
         merged.logprobs[at], merged.sources[at] = logprobs[kept], sources[kept]
     return merged
+
+
+def _best_sibling(chances: np.ndarray, parents: np.ndarray) -> np.ndarray:
+    best = np.zeros_like(chances)
+    np.maximum.at(best, parents, chances)
+    return np.asarray(best[parents])

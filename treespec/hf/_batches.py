@@ -16,6 +16,7 @@ from treespec.decode._drafts import (
     is_batch_drafter,
 )
 from treespec.decode._graphs import warn_without_graphs
+from treespec.decode._merging import MergedDrafts
 from treespec.decode._protocols import Target
 from treespec.decode._sizing import FixedSize, TimedSize, UntimedSize
 from treespec.decode._slots import Slots
@@ -109,6 +110,8 @@ def sizing_for(
     on_cpu, record = device_of(model) == HOST, record_of(model)
     if not width_may_change_text(model, method, kernels):
         curve = record.curves.setdefault((captured, method.name), CostCurve())
+        if isinstance(drafts, MergedDrafts):  # Like the curve, they take several calls to learn.
+            drafts.accounts = options.drafter._accounts
         return TimedSize(curve, None if on_cpu or captured else record.sizes_met)
     weights, ridge = weights_in_pass(model), CPU_RIDGE if on_cpu else ACCELERATOR_RIDGE
     return UntimedSize(FixedCurve(ridge), lambda: drafts.weights_read() / weights)

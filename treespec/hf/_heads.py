@@ -16,7 +16,7 @@ from treespec.core._topology import Topology
 from treespec.core._tree import Tree
 from treespec.decode._devices import download
 from treespec.decode._drafts import Drafts, RequestDrafts
-from treespec.decode._merging import MergedDrafts
+from treespec.decode._merging import HeadAccounts, MergedDrafts
 from treespec.decode._protocols import Output, Prefill, State, Target
 from treespec.decode._sizing import WIDEST
 from treespec.decode._slots import Slots
@@ -123,6 +123,7 @@ class HeadDrafter:
 
     def __init__(self, head: Head, model: Any, lookup: bool | Drafter) -> None:
         self._head, self._lookup, self._target = head, lookup, _fingerprint(model)
+        self._accounts = HeadAccounts()
 
     def _for_copy(self, memo: dict[int, Any]) -> "HeadDrafter":
         """For a deep copy of the target, some of whose layers a head shares."""

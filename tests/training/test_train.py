@@ -22,7 +22,9 @@ from treespec.training._chats import Chats
 from treespec.training._student import Student
 
 TOKENIZER, SHORT = tiny.tokenizer(64), 0.1
-UNSEEN = [TOKENIZER.encode(each) for each in "these words never came while training".split()]
+UNSEEN = [
+    TOKENIZER.encode(each) for each in ["these", "words", "never", "came", "while", "training"]
+]
 
 
 def passes(model, drafter):

@@ -109,7 +109,7 @@ def _matched(drafts: Candidates, slot: int, rows: int, path: list[int]) -> int:
 
 
 def merge(head: Candidates, lookup: Candidates, slots: Iterable[int]) -> Candidates:
-    """Under each parent the two drafters' chances are mixed, each by the chance of its best guess."""
+    """Under each parent the drafters' chances are mixed, each weighted by its best guess's."""
     batch, width = head.tokens.shape
     merged = Candidates.roots(batch, width)
     for at in slots:

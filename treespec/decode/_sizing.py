@@ -122,6 +122,7 @@ class AdaptiveSize(FixedSize):
         # The trees that win the choice tend to be the overrated ones, so their record counts too.
         self.expected = self.promised = self.gained = 0.0  # in tokens beyond a step's first
         self.credit = Credit(1)  # in plain steps
+        self.may_rest = True
 
     def budget(self, requests: int = 1) -> int:
         return (
@@ -150,7 +151,7 @@ class AdaptiveSize(FixedSize):
             return
         self.draft_seconds, self.drafting_share = draft, draft / (verify + draft or 1)
         # A drafter that takes real time must earn it, or it rests for longer and longer.
-        if draft > 0.05 * self.plain_seconds > 0:
+        if self.may_rest and draft > 0.05 * self.plain_seconds > 0:
             # If no draft was even verified, rest until the try has cost about a tenth.
             waste = 0 if size.budget.any() else int(10 * draft / self.plain_seconds)
             self.resting = self.credit.book(gain - (verify + draft) / self.plain_seconds, waste)

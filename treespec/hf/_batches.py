@@ -18,7 +18,7 @@ from treespec.decode._drafts import (
 from treespec.decode._graphs import warn_without_graphs
 from treespec.decode._merging import MergedDrafts
 from treespec.decode._protocols import Target
-from treespec.decode._sizing import FixedSize, TimedSize, UntimedSize
+from treespec.decode._sizing import AdaptiveSize, FixedSize, TimedSize, UntimedSize
 from treespec.decode._slots import Slots
 from treespec.decode._workspace import Workspace
 from treespec.heads._draft_model import ModelDrafter, ModelDrafts
@@ -108,10 +108,15 @@ def sizing_for(
     if method.name == "plain" or options.nodes is not None:
         return FixedSize(options.nodes or 0)
     on_cpu, record = device_of(model) == HOST, record_of(model)
-    if not width_may_change_text(model, method, kernels):
+    sizing: AdaptiveSize
+    if is_timed := not width_may_change_text(model, method, kernels):
         curve = record.curves.setdefault((captured, method.name), CostCurve())
-        if isinstance(drafts, MergedDrafts):  # Like the curve, they take several calls to learn.
+        sizing = TimedSize(curve, None if on_cpu or captured else record.sizes_met)
+    else:
+        weights, ridge = weights_in_pass(model), CPU_RIDGE if on_cpu else ACCELERATOR_RIDGE
+        sizing = UntimedSize(FixedCurve(ridge), lambda: drafts.weights_read() / weights)
+    if isinstance(drafts, MergedDrafts):
+        sizing.may_rest = False  # The head rests by itself, and its cost must not stop the lookup.
+        if is_timed:  # Like the curve, its accounts take several calls to learn.
             drafts.accounts = options.drafter._accounts
-        return TimedSize(curve, None if on_cpu or captured else record.sizes_met)
-    weights, ridge = weights_in_pass(model), CPU_RIDGE if on_cpu else ACCELERATOR_RIDGE
-    return UntimedSize(FixedCurve(ridge), lambda: drafts.weights_read() / weights)
+    return sizing

@@ -82,10 +82,10 @@ class Answer:
         if prepared.jobs:
             service.conversations.give_keys(self._transcript, prepared.jobs)
             service.runner.start(prepared.jobs, self._listen)
-        for request, keywords in zip(prepared.requests, prepared.plain_calls, strict=False):
-            service.runner.call(
-                partial(decode_plainly, service.model.model, request, keywords, self._listen)
-            )
+        else:
+            decode = partial(decode_plainly, service.model.model, listen=self._listen)
+            for request in prepared.requests:
+                service.runner.call(partial(decode, request, prepared.plain_keywords))
 
     def _listen(self, request: Request) -> None:
         """Runs on the model's thread, so it notes how far the request has got just now."""
@@ -173,7 +173,7 @@ class Answer:
             return piece
         tools = [each for each in self.query.tools if each["function"]["name"] == piece.name]
         query = replace(self.query, required_tools=tools, choices=1, logprobs=None, stops=[])
-        query = replace(query, prompt=[*query.prompt, *_rejection(piece)])  # type: ignore[list-item]
+        query = replace(query, prompt=[*query.prompt, *_rejection(piece)])
         async with service.answer(query, self._transcript.key, time.monotonic()) as again:
             (found,) = await again.whole()
         self._retried_tokens += again.usage().generated

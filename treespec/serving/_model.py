@@ -1,6 +1,7 @@
 """The served model, and preparing a checked request for it."""
 
 import logging
+import secrets
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor
 from transformers import LogitsProcessor
 
 from treespec import hf
-from treespec.decode._request import Request, Sampling
+from treespec.decode._request import Request
 from treespec.hf._jobs import Job
 from treespec.hf._scheduler import Scheduler
 from treespec.serving._checks import RequestError
@@ -22,6 +23,7 @@ from treespec.serving._parsing import (
     TextParser,
     response_template,
 )
+from treespec.serving._plain import plain_requests
 from treespec.serving._prompts import encode, media_kinds, template_names, tokenizer_of
 from treespec.serving._requests import Query, Served
 from treespec.targets._models import position_limit, text_config
@@ -41,8 +43,8 @@ class Prepared:
     strict_tools: dict[str, Any]  # by name, the grammar of their arguments
     parsers: list[Parser]  # one for each choice
     requests: list[Request]  # likewise
-    jobs: list[Job]  # for the engine
-    plain_calls: list[dict[str, Any]]  # the keywords for `decode_plainly`, where there is no engine
+    jobs: list[Job]  # likewise, or none if there is no engine
+    plain_keywords: dict[str, Any]  # for `decode_plainly`, in that case
 
 
 class ServedModel:
@@ -57,11 +59,8 @@ class ServedModel:
         max_length: int | None = None,
         media_hosts: Collection[str] = (),
     ) -> None:
-        self.model, self.processor, self.max_batch = (
-            hf.enable(model, drafter=drafter),
-            processor,
-            max_batch,
-        )
+        self.model = hf.enable(model, drafter=drafter)
+        self.processor, self.max_batch = processor, max_batch
         self.tokenizer, limit = tokenizer_of(processor), min(position_limit(model), LONGEST_CONTEXT)
         if not 2 <= (context := limit if max_length is None else max_length) <= limit:
             raise ValueError(f"--max-length must be in 2..{limit} for this model, got {context}")
@@ -100,55 +99,36 @@ class ServedModel:
             raise RequestError(
                 query.prompt_field, f"must have 1 to {context - 1} tokens, got {len(ids)}"
             )
-        device = self.model.device
-        keywords: dict[str, Any] = {
-            k: v.to(device) if isinstance(v, Tensor) else v for k, v in inputs.items()
-        }
-        keywords |= self._settings(query, len(ids))
-        grammar, parsers = self._grammar_and_parsers(query, ids)
-        strict = [each for each in query.tools if each["function"].get("strict")]
-        prediction = self.tokenizer.encode(
-            query.given.get("prediction", ""), add_special_tokens=False
-        )
+        keywords = self._settings(query, len(ids))
+        for name, value in inputs.items():
+            keywords[name] = value.to(self.model.device) if isinstance(value, Tensor) else value
+        predicted = query.given.get("prediction", "")
+        prediction = self.tokenizer.encode(predicted, add_special_tokens=False)
         if len(prediction) > context:
             raise RequestError("prediction", f"must have at most {context} tokens")
         strict_tools = {
-            each["function"]["name"]: self.grammars.for_arguments(each) for each in strict
+            each["function"]["name"]: self.grammars.for_arguments(each)
+            for each in query.tools
+            if each["function"].get("strict")
         }
-        prepared = Prepared(len(ids), prediction, strict_tools, parsers, [], [], [])
+        grammar, parsers = self._grammar_and_parsers(query, ids)
+        (first, *others), jobs = self._generators(query), []
+        if self.scheduler is None:
+            requests = plain_requests(query, ids, keywords, self.end_tokens, [first, *others])
+        else:
+            known: dict[str, Any] = {"prediction": prediction, "grammar": grammar}
+            own = {"generator": first, "logprobs": query.logprobs}
+            jobs = [self.scheduler.read(ids, None, keywords | known | own)]
+            jobs += [jobs[0].another_choice(each, **known) for each in others]
+            requests = [each.request for each in jobs]
+        plain_keywords = {} if jobs else keywords
+        return Prepared(len(ids), prediction, strict_tools, parsers, requests, jobs, plain_keywords)
 
-        seed = query.given.get("seed")
-        for at in range(query.choices):
-            generator = torch.Generator(device)
-            generator.manual_seed(generator.seed() if seed is None else (seed + at) % 2**64)
-            if self.scheduler is not None:
-                own: dict[str, Any] = {
-                    "generator": generator,
-                    "prediction": prediction,
-                    "grammar": grammar,
-                }
-                if prepared.jobs:
-                    prepared.jobs.append(prepared.jobs[0].another_choice(**own))
-                else:
-                    prepared.jobs.append(
-                        self.scheduler.read(
-                            ids, None, keywords | own | {"logprobs": query.logprobs}
-                        )
-                    )
-                prepared.requests.append(prepared.jobs[-1].request)
-            else:
-                _refuse_for_plain_decoding(query)
-                limit, ends = keywords["max_new_tokens"], {*self.end_tokens}
-                prepared.requests.append(
-                    Request(
-                        prompt=ids,
-                        limit=limit,
-                        end_tokens=ends,
-                        sampling=Sampling(generator=generator),
-                    )
-                )
-                prepared.plain_calls.append(keywords)
-        return prepared
+    def _generators(self, query: Query) -> list[torch.Generator]:
+        """One for each choice, so that no request's draws depend on another's."""
+        seed = query.given.get("seed", secrets.randbits(64))
+        seeds = ((seed + at) % 2**64 for at in range(query.choices))
+        return [torch.Generator(self.model.device).manual_seed(each) for each in seeds]
 
     def _settings(self, query: Query, prompt_tokens: int) -> dict[str, Any]:
         given, settings = query.given, dict(query.settings)
@@ -176,17 +156,6 @@ class ServedModel:
         ends, is_call = {*self.end_tokens}, bool(query.required_tools)
         parsers: list[Parser] = [GrammarParser(tokenizer, ends, mark, is_call) for _ in choices]
         return self.grammars.for_answer(query, mark), parsers
-
-
-def _refuse_for_plain_decoding(query: Query) -> None:
-    needs = {
-        "tool_choice": query.required_tools or None,
-        query.schema_field: query.schema,
-        "logprobs": query.logprobs,
-    }
-    for field, value in needs.items():
-        if value is not None:
-            raise RequestError(field, "needs treespec's engine, which cannot run this model")
 
 
 @dataclass

@@ -5,8 +5,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treespec.decode._request import Request
+from treespec.decode._request import Request, Sampling
+from treespec.serving._checks import RequestError
+from treespec.serving._requests import Query
 from treespec.serving._runner import Listener
+
+
+def plain_requests(
+    query: Query,
+    ids: list[int],
+    keywords: dict[str, Any],
+    end_tokens: list[int],
+    generators: list[torch.Generator],
+) -> list[Request]:
+    needs = {
+        "tool_choice": query.required_tools or None,
+        query.schema_field: query.schema,
+        "logprobs": query.logprobs,
+    }
+    for field, value in needs.items():
+        if value is not None:
+            raise RequestError(field, "needs treespec's engine, which cannot run this model")
+    limit, ends = keywords["max_new_tokens"], {*end_tokens}
+    return [
+        Request(prompt=ids, limit=limit, end_tokens=ends, sampling=Sampling(generator=each))
+        for each in generators
+    ]
 
 
 def decode_plainly(

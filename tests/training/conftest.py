@@ -1,8 +1,10 @@
+import random
+from itertools import count
 from types import SimpleNamespace
 
 import pytest
 
-from treespec.training import _fitting, _train, _writing
+from treespec.training import _fitting, _questions, _train, _writing
 
 
 @pytest.fixture(autouse=True)
@@ -30,3 +32,12 @@ def clock(monkeypatch):
     }.items():
         monkeypatch.setattr(_writing, name, value)
     return clock
+
+
+@pytest.fixture(autouse=True)
+def seeded(monkeypatch):
+    """A run draws new seeds, so that one that goes on does not write the same chats again."""
+    seeds = count(1)
+    fixed = SimpleNamespace(Random=lambda *given: random.Random(*given or [next(seeds)]))
+    for module in _fitting, _questions, _writing:
+        monkeypatch.setattr(module, "random", fixed)

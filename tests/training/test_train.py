@@ -88,7 +88,7 @@ def test_other_kinds_of_model(kind, tmp_path):
     stats, options = Stats(), {"max_new_tokens": 20}
     found = generate(model, tiny.PROMPT, **options, drafter=tmp_path, nodes=7, stats=stats)
     assert found.equal(generate(model, tiny.PROMPT, **options, nodes=0))
-    assert stats.drafted > 0
+    assert stats.rows > stats.passes
 
 
 def test_the_chats_hold_the_targets_own_states_and_logits(tmp_path):

@@ -75,9 +75,14 @@ class Merged(_TableDrafter):
     """Suffix lookup and token recycling in one tree, likeliest paths first."""
 
     _LOOKUP, _RECYCLING = True, True
-    _tokenizer = ""  # the fingerprint in the file that it came from
-    _last_token = 0  # the greatest in its primed table
-    _keeps_learning = True  # from one request to the next
+
+    def __init__(
+        self, shape: TreeShape | Topology | None = None, *, max_bytes: int = MAX_BYTES
+    ) -> None:
+        super().__init__(shape, max_bytes=max_bytes)
+        self._keeps_learning = True  # from one request to the next
+        self._tokenizer = ""  # the fingerprint in the file that it came from
+        self._last_token = 0  # the greatest in its primed table
 
     def start(self, prompt: list[int]) -> Drafting:
         """Begins a request whose text so far is `prompt`."""

@@ -47,7 +47,7 @@ class Writer:
             first = []
         else:
             held_out.clear()
-        self._held_out_left = len(first)
+        self._held_out_left, self._rng = len(first), random.Random()
         # The two kinds take turns, so that even a slow model soon has one of each.
         pairs = (((each, True), (next(others), False)) for each in first)
         self._scripts = chain(chain.from_iterable(pairs), zip(others, repeat(False)))
@@ -107,7 +107,7 @@ class Writer:
         settings: dict[str, Any] = QUESTION | {"max_new_tokens": LONGEST_QUESTION}
         if turn.is_answer:
             settings = (GREEDY if is_held_out else ANSWER) | {"max_new_tokens": LONGEST_ANSWER}
-        settings |= ONE_TEXT | {"seed": random.SystemRandom().getrandbits(63)}
+        settings |= ONE_TEXT | {"seed": self._rng.getrandbits(63)}
         job = self._engine.read(turn.ids, "all", settings)
         self._engine.queue([job])
         self._running[job.request] = _Running(script, turn, is_held_out)

@@ -34,6 +34,7 @@ def run(options: Namespace) -> int:
 
     from treespec import hf
     from treespec.training._folder import check_folder
+    from treespec.training._measuring import NODES
     from treespec.training._questions import Prompt
 
     check_folder(options.out)
@@ -57,7 +58,7 @@ def run(options: Namespace) -> int:
         )
         raise
     print(
-        f"On held-out chats: {trained.tokens_per_pass:.2f} tokens a pass at 15 nodes, and "
+        f"On held-out chats: {trained.tokens_per_pass:.2f} tokens a pass at {NODES} nodes, and "
         f"{trained.speedup:.2f}x the speed without drafts. To use it:"
     )
     print(" ", shlex.join(["treespec", "serve", options.model, "--drafter", options.out]))

@@ -21,10 +21,14 @@ class Stored(NamedTuple):
     tokenizer: str  # its fingerprint, or "" if that is not known
 
 
-def tokenizer_fingerprint(tokenizer: Any) -> str:
-    """Added tokens are left out, so that a pad token added later changes nothing."""
+def check_tokenizer(tokenizer: Any) -> None:
     if not hasattr(tokenizer, "get_vocab"):
         raise TypeError(f"tokenizer must be one of transformers', got {type(tokenizer).__name__}")
+
+
+def tokenizer_fingerprint(tokenizer: Any) -> str:
+    """Added tokens are left out, so that a pad token added later changes nothing."""
+    check_tokenizer(tokenizer)
     pairs = sorted((at, text) for text, at in tokenizer.get_vocab().items())
     return hashlib.sha256(json.dumps(pairs[: tokenizer.vocab_size]).encode()).hexdigest()
 

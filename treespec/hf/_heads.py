@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -64,9 +65,10 @@ def load_drafter(
                 head.attention = OwnAttention
         else:
             checkpoint = Checkpoint(os.path.expanduser(name))
-            if lookup is True and (table := read_table(checkpoint, model)) is not None:
-                lookup = table
-            if checkpoint.file(TABLE_FILE) and not checkpoint.file("config.json"):
+            table_file = checkpoint.file(TABLE_FILE)
+            if table_file and lookup is True:
+                lookup = read_table(table_file, model)
+            if table_file and not checkpoint.file("config.json"):
                 if isinstance(lookup, bool):
                     raise ValueError("it has a lookup table and no head, so lookup cannot be False")
                 return lookup
@@ -74,9 +76,7 @@ def load_drafter(
     return HeadDrafter(head, model, lookup)
 
 
-def read_table(checkpoint: Checkpoint, model: Any) -> Merged | None:
-    if (path := checkpoint.file(TABLE_FILE)) is None:
-        return None
+def read_table(path: Path, model: Any) -> Merged:
     table, vocabulary = Merged.load(path, _tokenizer_of(model)), text_config(model).vocab_size
     if (last := table._last_token) >= vocabulary:
         raise ValueError(

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from transformers.cli.serving.utils import ToolCall
 
@@ -172,8 +172,10 @@ class Answer:
         if service.model.grammars.accepts(grammars[piece.name], arguments_of(piece)):
             return piece
         tools = [each for each in self.query.tools if each["function"]["name"] == piece.name]
-        query = replace(self.query, required_tools=tools, choices=1, logprobs=None, stops=[])
-        query = replace(query, prompt=[*query.prompt, *_rejection(piece)])
+        messages: list[Any] = [*self.query.prompt, *_rejection(piece)]
+        query = replace(
+            self.query, prompt=messages, required_tools=tools, choices=1, logprobs=None, stops=[]
+        )
         async with service.answer(query, self._transcript.key, time.monotonic()) as again:
             (found,) = await again.whole()
         self._retried_tokens += again.usage().generated

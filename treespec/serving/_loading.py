@@ -7,7 +7,7 @@ from transformers.cli.serving.model_manager import ModelLoader
 
 from treespec import drafters, hf
 from treespec.heads._checkpoint import Checkpoint
-from treespec.hf._heads import read_table
+from treespec.hf._heads import TABLE_FILE, read_table
 
 
 def load(
@@ -19,11 +19,10 @@ def load(
     except (OSError, ValueError) as error:
         raise ValueError(f"cannot load the model {name}: {error}") from error
     lookup = drafters.Merged() if learns else None
-    if (
-        learns
-        and head not in (None, "mtp")
-        and (table := read_table(Checkpoint(expanduser(str(head))), model))
-    ):
-        lookup = table._variant(keeps_learning=True)
+    if learns and head is not None and head != "mtp":
+        table_file = Checkpoint(expanduser(head)).file(TABLE_FILE)
+        lookup = (
+            read_table(table_file, model)._variant(keeps_learning=True) if table_file else lookup
+        )
     drafter = lookup if head is None else hf.load_drafter(head, model, lookup=lookup or True)
     return model, processor, drafter

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from tqdm import tqdm
 
+from treespec.drafters._storage import check_tokenizer
 from treespec.hf._heads import load_drafter
 from treespec.targets._records import record_of
 from treespec.targets._wrappers import unwrapped
@@ -57,8 +58,7 @@ def train(
     """
     start = monotonic()
     check_model(unwrapped(model))
-    if not hasattr(tokenizer, "get_vocab"):
-        raise TypeError(f"tokenizer must be one of transformers', got {type(tokenizer).__name__}")
+    check_tokenizer(tokenizer)
     if (
         isinstance(minutes, bool)
         or not isinstance(minutes, Real)

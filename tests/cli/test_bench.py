@@ -1,14 +1,18 @@
 import json
 import re
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
 import torch
+from transformers import BatchEncoding
 
+from tests.heads.test_decoding import TINY, expectations, target
 from tests.hf import tiny
 from treespec import hf
 from treespec.cli._bench import _measure, _report
 from treespec.cli._bench._prompts import BUILT_IN, Prompt, every_nth, read_prompts
+from treespec.drafters import Merged
 
 QUESTIONS = [
     {"question_id": 81, "category": "talk", "turns": ["abcabcabd", "efg"]},
@@ -63,6 +67,35 @@ def test_the_table_and_the_files_hold_the_same_runs(bench, folder):
     assert _report.tokens_per_pass(runs, "plain") == 1 < _report.tokens_per_pass(runs, "assisted")
     assert re.search(r"^talk .*4/4.*4/4.*4/4\ncopy .*1/1\nall .*5/5$", out, re.MULTILINE)
     assert all(word in Path("speed.svg").read_text() for word in ("talk", "prompt lookup"))
+
+
+def test_a_heads_acceptance_by_depth_follows_from_its_ranks():
+    """The ranks are those of each true token in `speculators`' own drafts."""
+    case = expectations("dflash")["cases"][0]
+    at, expected = 0, []
+    while at < 63:
+        expected.append(len([*takewhile(lambda rank: rank == 0, case["ranks"][at])]))
+        at += 1 + expected[-1]
+    inputs = [BatchEncoding({"input_ids": torch.tensor([case["ids"]])})]
+    assert _measure.accepted_depths(target(), str(TINY / "dflash"), inputs, 64) == (
+        4,
+        expected[:-1],
+    )
+    table = _report.acceptance_table(_report.acceptance(4, [0, 2, 1, 2]))
+    assert [line.split()[-3:] for line in table.splitlines()[1:]] == [
+        ["1", "2", "3"],
+        ["75%", "67%", "0%"],
+        ["4", "3", "2"],
+    ]
+
+
+def test_a_drafter_gets_its_acceptance_printed_and_saved(bench, tmp_path):
+    (tmp_path / "drafter").mkdir()
+    Merged().save(tmp_path / "drafter" / "lookup.safetensors")
+    out = bench("--drafter", tmp_path / "drafter", "--save", "runs.json").out
+    depths = json.loads(Path("runs.json").read_text())["acceptance"]
+    assert depths[0]["reached"] > depths[0]["accepted"] > 0
+    assert _report.acceptance_table(depths) in out
 
 
 def test_one_new_token_has_no_figure_without_the_prefill(bench):

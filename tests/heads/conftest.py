@@ -1,3 +1,4 @@
+import shutil
 from functools import cache
 
 import pytest
@@ -16,3 +17,9 @@ def cases(tmp_path_factory):
         return oracles.CASES[name](tmp_path_factory.mktemp("head"))
 
     return build
+
+
+@pytest.fixture
+def copied(tmp_path):
+    """Copies one of the tiny trained heads."""
+    return lambda head: shutil.copytree(oracles.TINY / head, tmp_path / head)

@@ -5,6 +5,7 @@ An oracle maps a text, whose last token is the root, and a path below the root t
 
 import copy
 import json
+from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -18,6 +19,7 @@ from tests.hf import tiny
 from tests.hf.tiny import VOCABULARY
 from treespec.targets._transformers import CACHE
 
+TINY = Path(__file__).with_name("tiny")
 WIDTH, LAYERS, READS, BLOCK = tiny.SIZES["hidden_size"], 8, [1, 2, 4], 6
 SLIDING = {
     "use_sliding_window": True,
@@ -33,6 +35,10 @@ class Case(NamedTuple):
     names: torch.Tensor = torch.arange(VOCABULARY)
 
 
+def load_target():
+    return hf.AutoModelForCausalLM.from_pretrained(TINY / "target", dtype=torch.float32)
+
+
 def randomised(module):
     """Norms too, so that none can stand in for another."""
     for name, parameter in module.named_parameters():
@@ -43,7 +49,10 @@ def randomised(module):
 
 def states_of(model, text, layers, length=None):
     """Those of the tokens before the root, and zeros up to `length`."""
-    states = model(torch.tensor([text[:-1]]), output_hidden_states=True).hidden_states
+    before_norm = []  # `speculators` reads the last layer's output there.
+    with model.model.norm.register_forward_pre_hook(lambda _, inputs: before_norm.extend(inputs)):
+        states = model(torch.tensor([text[:-1]]), output_hidden_states=True).hidden_states
+    states = dict(enumerate(states)) | {len(states) - 1: before_norm[0], -1: states[-1]}
     padding = 0, 0, 0, (length or len(text) - 1) - len(text) + 1
     return torch.nn.functional.pad(torch.cat([states[at] for at in layers], -1), padding)
 
@@ -70,6 +79,7 @@ def by_speculators(folder, kind, family, layer=(), vocabulary=20, reads=READS, *
     speculators = pytest.importorskip("speculators")
 
     model = tiny.build("llama", num_hidden_layers=LAYERS)
+    torch.nn.init.normal_(model.model.norm.weight, 1, 0.25)
     model.save_pretrained(folder / "target")
     names = torch.randperm(VOCABULARY)[:vocabulary].sort().values
     smaller = {
@@ -107,15 +117,40 @@ def eagle3_oracle(model, head, reads):
     return oracle
 
 
-def original_eagle3(folder, reads, **extra):
-    """One layer, named midlayer, with the target's embedding."""
-    case = eagle3(folder, reads=reads)
-    rewrite(
-        case.name,
-        lambda c: {**c["transformer_layer_config"], "draft_vocab_size": 20, **extra},
-        lambda t: {k.replace("layers.0", "midlayer"): v for k, v in t.items() if "embed" not in k},
+def partial_rotation(folder):
+    """`speculators` turns as many dimensions as its rotary embedding gives angles for."""
+    model, head, names = by_speculators(
+        folder, "Eagle3", "qwen3", (), ttt_steps=3, norm_before_residual=False
     )
-    return case
+    from speculators.models.eagle3.rotary_partial import partial_neox_apply_rotary_pos_emb
+
+    head.rotary_emb = type(head.rotary_emb)(hf.Qwen3Config(**tiny.SIZES | {"head_dim": 4}))
+    rewrite(folder / "head", lambda config: config | {"partial_rotary_factor": 0.5})
+    place = f"{hf.Qwen3Model.__module__}.apply_rotary_pos_emb"
+    oracle = patch(place, partial_neox_apply_rotary_pos_emb)(eagle3_oracle(model, head, READS))
+    return Case(model, folder / "head", oracle, names)
+
+
+def peagle(folder, **switches):
+    model, head, names = by_speculators(
+        folder, "PEagle", "llama", mask_token_id=1, num_depths=5, **switches
+    )
+
+    def oracle(text, path):
+        """The trainer draws the rows that it scores, and here draws the masks below the root."""
+        length, depth = len(text) - 1, len(path)
+        anchors = torch.tensor([*range(length), *[length - 1] * depth])
+        depths = torch.tensor([*[0] * length, *range(1, depth + 1)])
+        tokens = torch.tensor([text[1:] + path])
+        states, module = states_of(model, text, READS, length + depth), type(head).__module__
+        with (
+            patch(f"{module}.generate_cod_sample_indices", return_value=(anchors, depths)),
+            patch(f"{module}.compute_metrics", return_value=(0, {})) as scored,
+        ):
+            head(states, tokens, 0 * tokens, verifier_last_hidden_states=states[..., :WIDTH])
+        return scored.call_args.kwargs["logits"][0, -1]
+
+    return Case(model, folder / "head", oracle, names)
 
 
 def dflash(folder, kind="DFlash", layer=(), **switches):
@@ -128,28 +163,39 @@ def dflash(folder, kind="DFlash", layer=(), **switches):
         states, anchors = states_of(model, text, READS, tokens.shape[1]), torch.zeros_like(tokens)
         anchors[0, len(text) - 1] = 1
         scorer = f"{type(head).__module__}.compute_metrics"
-        with patch(scorer, return_value=(0, {})) as scored:
+        # DFlash2's trainer would put the true token among the candidates.
+        own = f"{type(head).__module__}.selector_training_candidates"
+        candidates = patch(own, lambda ids, _: (ids, None, None), create=True)
+        with patch(scorer, return_value=(0, {})) as scored, candidates:
             head(states, tokens, anchors, states[..., :WIDTH], anchors * 0, max_anchors=1)
-        return scored.call_args.args[0][0, len(path) + (not head.config.sample_from_anchor)]
+        row = 0, len(path) + (not head.config.sample_from_anchor)
+        if kind != "DFlash2":
+            return scored.call_args.args[0][row]
+        found = scored.call_args.kwargs
+        unscored = torch.full((VOCABULARY,), -torch.inf)
+        return unscored.scatter(
+            0, found["training_candidate_ids"][row], found["candidate_logits"][row]
+        )
 
     return Case(model, folder / "head", oracle, names)
 
 
-def original_dflash(folder, causal=False):
-    """In `speculators`, a block is causal in a layer with a window, however long."""
-    endless = SLIDING | {"sliding_window": 999, "layer_types": ["sliding_attention"] * 2}
-    case = dflash(folder, layer=endless if causal else (), vocabulary=VOCABULARY)
-    own = {"target_layer_ids": [k - 1 for k in READS], "mask_token_id": 1, "causal_head": causal}
+def dflash2(folder, **switches):
+    sizes = {"selector_rank": 6, "selector_top_k": 5, "conv_group_size": 8, "conv_kernel_size": 3}
+    return dflash(folder, "DFlash2", vocabulary=VOCABULARY, **sizes | switches)
+
+
+def in_authors_layout(case, **own):
+    own |= {"target_layer_ids": [k - 1 for k in READS], "mask_token_id": 1}
     sizes = tiny.SIZES | {"model_type": "qwen3", "block_size": BLOCK, "num_target_layers": LAYERS}
     rewrite(case.name, lambda _: {**sizes, "dflash_config": own})
     return case
 
 
-def original_dspark(folder):
-    case = dflash(folder, "DSpark", vocabulary=VOCABULARY, markov_rank=4)
-    own = {"target_layer_ids": [k - 1 for k in READS], "mask_token_id": 1, "markov_rank": 4}
-    rewrite(case.name, lambda _: {**tiny.SIZES, **own, "block_size": BLOCK, "num_anchors": 512})
-    return case
+def jetspec(folder):
+    """In `speculators`, a block is causal in a layer with a window, however long."""
+    endless = SLIDING | {"sliding_window": 999, "layer_types": ["sliding_attention"] * 2}
+    return in_authors_layout(dflash(folder, layer=endless, vocabulary=VOCABULARY), causal_head=True)
 
 
 def muse_glimmer(folder):
@@ -278,25 +324,34 @@ CASES = {
     ),
     "eagle3, normed input and output": lambda f: eagle3(f, norm_before_fc=True, norm_output=True),
     "eagle3, two qwen3 layers": lambda f: eagle3(f, "qwen3", (), vocabulary=VOCABULARY),
-    "eagle3, original": lambda f: original_eagle3(f, [2, 4, 5]),
-    "eagle3, original with ids": lambda f: original_eagle3(
-        f, READS, eagle_config={"eagle_aux_hidden_state_layer_ids": [0, 1, 3]}
-    ),
+    "eagle3, the last layer": lambda f: eagle3(f, reads=[4, 1, LAYERS]),
+    "eagle3, a partial rotation": partial_rotation,
+    "peagle": peagle,
+    "peagle, normed states, a window": lambda f: peagle(f, layer=SLIDING, fc_norm=True),
     "dflash": dflash,
     "dflash, from the anchor": lambda f: dflash(f, sample_from_anchor=True),
     "dflash, a window": lambda f: dflash(f, layer=SLIDING),
     "dflash, a window both ways": lambda f: dflash(
         f, layer=SLIDING, sliding_window_non_causal=True
     ),
-    "dflash, original": original_dflash,
     "dflash, transformers": muse_glimmer,
-    "jetspec": lambda f: original_dflash(f, causal=True),
+    "jetspec": jetspec,
+    "dflash2": dflash2,
+    "dflash2, from the anchor, a window": lambda f: dflash2(
+        f, sample_from_anchor=True, layer=SLIDING
+    ),
+    "dflash2, its authors' keys": lambda f: in_authors_layout(
+        dflash2(f), conv_kernel_size=3, conv_group_size=8, selector_rank=6, selector_top_k=5
+    ),
+    "xpress": lambda f: dflash(f, "XPress", xpress_rank=6),
+    "xpress, from the anchor": lambda f: dflash(
+        f, "XPress", xpress_rank=6, sample_from_anchor=True
+    ),
     "dspark": lambda f: dflash(f, "DSpark", markov_rank=4),
     "dspark, gated": lambda f: dflash(
         f, "DSpark", markov_rank=4, markov_head_type="gated", sample_from_anchor=False
     ),
     "dspark, rnn": lambda f: dflash(f, "DSpark", markov_rank=4, markov_head_type="rnn"),
-    "dspark, original": original_dspark,
     "mtp, glm": lambda f: mtp(f, "glm4_moe"),
     "mtp, deepseek": lambda f: mtp(f, "deepseek_v3"),
     "mtp, qwen": lambda f: mtp(f, "qwen3_5_text"),

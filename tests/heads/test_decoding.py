@@ -9,7 +9,6 @@ import json
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partialmethod
-from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -18,6 +17,7 @@ import transformers as hf
 from torch.profiler import ProfilerActivity, profile
 
 from tests.decode.test_graphs import graphs  # noqa: F401
+from tests.heads.oracles import TINY, load_target
 from tests.heads.test_logits import FAMILIES
 from tests.hf import tiny
 from tests.hf.comparing import INPUTS, OPTIONS, compare
@@ -30,13 +30,8 @@ from treespec.heads._drafting import HeadDrafts
 from treespec.hf import Stats, generate, load_drafter
 from treespec.targets._transformers import CACHE
 
-TINY = Path(__file__).with_name("tiny")
 trained = pytest.mark.parametrize("head", ["eagle3", "dflash"])
 pytestmark = pytest.mark.filterwarnings("error:treespec decodes without CUDA graphs")
-
-
-def load_target():
-    return hf.AutoModelForCausalLM.from_pretrained(TINY / "target", dtype=torch.float32)
 
 
 target = cache(load_target)
@@ -46,10 +41,10 @@ def expectations(head):
     return json.loads((TINY / f"{head}.json").read_text())
 
 
-def passes(head, drafter, model=None, **options):
+def passes(head, drafter, model=None, cases=None, **options):
     """For each of the head's cases, whose text must come out."""
     model, counts = model or target(), []
-    for case in expectations(head)["cases"]:
+    for case in expectations(head)["cases"][:cases]:
         stats, ids = Stats(), torch.tensor([case["ids"]], device=model.device)
         text = generate(model, ids, max_new_tokens=64, drafter=drafter, stats=stats, **options)
         assert text[0].tolist() == case["ids"] + case["new"]
@@ -118,7 +113,7 @@ def test_sampling(head):
     assert torch.equal(generate(target(), **options, drafter=TINY / head), expected)
 
 
-@pytest.mark.parametrize("name", long_but(FAMILIES, "dflash"))
+@pytest.mark.parametrize("name", long_but(FAMILIES, "dflash", "dflash2"))
 @pytest.mark.parametrize(
     "own", [{"nodes": 9}, {"shape": TreeShape([2, 2, 1])}], ids=["beam", "shape"]
 )
@@ -258,6 +253,7 @@ def test_a_head_rests_while_the_lookup_copies_and_drafts_where_it_pays(monkeypat
     for length in 20, 200, 200:  # By the last, the lookup knows the text.
         calls.clear()
         drafter, stats = load_drafter(TINY / "eagle3", target(), lookup=kept), Stats()
+        drafter._head.trial.is_open = False
         generate(
             target(), tiny.PROMPT, drafter=drafter, stats=stats, nodes=7, max_new_tokens=length
         )

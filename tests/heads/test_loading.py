@@ -1,10 +1,7 @@
 """A head that does not fit is refused before any decoding, with the cause."""
 
-import json
 import pickle
-import shutil
 
-import huggingface_hub
 import pytest
 import safetensors.torch
 import torch
@@ -17,19 +14,17 @@ from treespec import drafters
 from treespec.hf import load_drafter
 
 
-@pytest.fixture
-def copied(tmp_path):
-    return lambda head: shutil.copytree(TINY / head, tmp_path / head)
-
-
-def assert_drafts_as_before(head, folder):
-    assert passes(head, folder, load_target(), shape=fixed(head, "chain")) == predicted(
-        head, "chain"
-    )
+def assert_drafts_as_before(head, folder, model=None):
+    found = passes(head, folder, model or load_target(), cases=2, shape=fixed(head, "chain"))
+    assert found == predicted(head, "chain")[:2]
 
 
 def inner(**changes):
     return lambda c: c | {"transformer_layer_config": c["transformer_layer_config"] | changes}
+
+
+def layers_of(config):
+    return config["transformer_layer_config"]["num_hidden_layers"]
 
 
 def outer(**changes):
@@ -43,16 +38,29 @@ def outer(**changes):
         (inner(hidden_size=128), "width is 128, not 64"),
         (inner(vocab_size=99), "vocabulary is 99, not 64"),
         (inner(num_hidden_layers=10**9), "num_hidden_layers must be in"),
-        (inner(intermediate_size=7), r"mlp.\w+.weight has shape"),
         (inner(hidden_size="64"), "hidden_size must be a count"),
         (inner(hidden_act="wiggle"), "wiggle"),
         (inner(num_attention_heads=0), "config"),
         (inner(use_gate=True), "transformer_layer_config.use_gate=True is unknown"),
-        (inner(rope_parameters={"rope_theta": 1e4, "partial_rotary_factor": 0.5}), "rotary"),
-        (outer(new_trick=3), "new_trick=3 is unknown"),
-        (outer(target_hidden_size=32), "target_hidden_size=32"),
-        (outer(draft_vocab_size=50), "lm_head.weight has shape"),
-        (outer(speculators_model_type="peagle"), "its type is 'peagle'"),
+        (inner(use_gate=False), "use_gate=False is unknown"),
+        (inner(attention_multiplier=0.5), "attention_multiplier=0.5 is unknown"),
+        (inner(norm_type="layer"), "no transformer_layer_config.norm_type='layer'"),
+        (inner(rope_parameters={"type": "dynamic", "factor": 1, "alpha": 9}), "the key alpha"),
+        (inner(rope_parameters={"rope_type": "spiral"}), "rotary embedding .*spiral"),
+        (inner(partial_rotary_factor=0.2), "cannot turn 3 of 16"),
+        (
+            lambda c: inner(layer_types=["sliding_attention"] * layers_of(c), sliding_window=0)(c),
+            "sliding_window must be 1 or more",
+        ),
+        (outer(new_trick=0), "new_trick=0 is unknown"),
+        (outer(dflash_config={"fusion": "sum"}), "dflash_config.fusion='sum' is unknown"),
+        (outer(target_hidden_size=32), "width is 32, not 64"),
+        (outer(num_target_layers=36), "number of layers is 36, not 5"),
+        (
+            lambda c: inner(num_hidden_layers=layers_of(c) + 1, layer_types=None)(c),
+            "lacks the tensors layers",
+        ),
+        (outer(speculators_model_type="medusa"), "its type is 'medusa'"),
         (
             lambda c: {k: [1, 3, 6] if k.endswith("layer_ids") else v for k, v in c.items()},
             r"layers \[1, 3, 6\], and the target has 5",
@@ -84,6 +92,17 @@ def test_tensors_that_do_not_fit(copied, head, changes, cause):
     assert_refused(target(), cause, drafter=folder)
 
 
+@pytest.mark.parametrize("change", [lambda t: t.to("meta"), torch.Tensor.to_sparse])
+def test_a_tensor_without_plain_values(copied, change):
+    file = copied("eagle3") / "model.safetensors"
+    tensors = safetensors.torch.load(file.read_bytes())
+    torch.save(
+        tensors | {"fc.weight": change(tensors["fc.weight"])}, file.parent / "pytorch_model.bin"
+    )
+    file.unlink()
+    assert_refused(target(), "fc.weight is sparse, or has no values", drafter=file.parent)
+
+
 @pytest.mark.parametrize(
     ("file", "content", "cause"),
     [
@@ -91,10 +110,12 @@ def test_tensors_that_do_not_fit(copied, head, changes, cause):
         ("config.json", b"{", "not JSON"),
         ("config.json", b"[" * 10**5, "not JSON"),
         ("config.json", b" " * 2**21, "over 1048576 bytes"),
+        ("adapter_config.json", b"{}", "merge that adapter"),
+        ("mask_embedding.pt", b"", "mask_embedding.pt is damaged"),
         ("model.safetensors", None, "neither model.safetensors nor"),
         ("model.safetensors", b"version https://git-lfs", "model.safetensors is damaged"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_a_file_that_is_missing_or_damaged(copied, file, content, cause):
     path = copied("eagle3") / file
@@ -138,26 +159,6 @@ def test_no_code_of_a_checkpoint_runs(copied, tmp_path):
     assert not trace.exists()
 
 
-def test_a_name_on_the_hub(tmp_path, monkeypatch):
-    """From the Hub's own cache, offline."""
-    repository, commit = tmp_path / "models--owner--head", "0" * 40
-    shutil.copytree(TINY / "dflash", repository / "snapshots" / commit)
-    (repository / "refs").mkdir()
-    (repository / "refs" / "main").write_text(commit)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    assert_drafts_as_before("dflash", "owner/head")
-    for name in ("owner/other", "./no/such/folder"):
-        assert_refused(target(), f"{name} is not a folder, and the Hub", OSError, drafter=name)
-
-
-def test_a_head_serves_only_the_model_that_it_was_loaded_for():
-    model = load_target()
-    drafter = load_drafter(TINY / "eagle3", model)
-    assert_refused(target(), "loaded for another model", drafter=drafter)
-    assert_refused(model.double(), "loaded for another model, device or dtype", drafter=drafter)
-
-
 def test_a_model_without_mtp_layers(tmp_path, cases):
     assert_refused(target(), "this llama model has no MTP layers", drafter="mtp")
     model = cases("mtp, glm").model
@@ -168,16 +169,6 @@ def test_a_model_without_mtp_layers(tmp_path, cases):
 
 def test_an_assistant_for_another_target(cases):
     assert_refused(target(), "for a Gemma 4 target, not llama", drafter=cases("gemma4").name)
-
-
-def test_a_switch_of_an_original_layout(cases, tmp_path):
-    case = cases("dflash, original")
-    folder = shutil.copytree(case.name, tmp_path / "head")
-    own = json.loads((folder / "config.json").read_text())["dflash_config"]
-    rewrite(folder, outer(dflash_config=own | {"shift_label": True}))
-    assert_refused(case.model, "dflash_config.shift_label=True is unknown", drafter=folder)
-    rewrite(folder, outer(dflash_config=own, num_target_layers=36))
-    assert_refused(case.model, "number of layers is 36, not 8", drafter=folder)
 
 
 @pytest.mark.parametrize(

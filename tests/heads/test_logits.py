@@ -5,7 +5,7 @@ import torch
 import transformers as hf
 
 from tests import plain
-from tests.heads import oracles
+from tests.heads import oracles, recorded
 from tests.hf import replay
 from tests.hf.comparing import hedging
 from tests.hf.planting import plant
@@ -25,8 +25,9 @@ from treespec.targets._transformers import CACHE
 PATHS = [[0], [1], [2], [0, 1], [2, 0], [2, 1], [2, 1, 0], [0, 1, 1], [2, 1, 0, 1]]
 SHAPE = in_choice_order(Topology.from_choices(PATHS))
 FAMILIES = ["eagle3", "dflash", "dspark, rnn", "mtp, glm", "mtp, deepseek", "gemma4, clustered"]
-FAMILIES += ["mtp, qwen"]
-READ = "self.last.copy_(self._read(self.context, states, tokens, position, counts, self.last))"
+FAMILIES += ["mtp, qwen", "dflash2", "peagle", "xpress"]
+RULES = "eagle3, the last layer", "eagle3, a partial rotation"
+READ = "self.last.copy_(self._read(self.context, path, self.last))"
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values`")  # in the oracles
 
 
@@ -40,15 +41,19 @@ class Noting(Shaped):
         return super().children(level, logprobs)
 
 
-def check_draft(case, drafting, state, texts):
-    """Drafts SHAPE, and then the head's own tree. `texts` has the requests to check, by index."""
-    plan, shaped, own = (
-        Noting(),
-        *(Tree.empty(n, batch=len(state.root), like=state.root) for n in (10, 6)),
-    )
-    stated = drafting.draft(state, own)
+def draft_shape(drafting, state):
+    """The tree of SHAPE, and the log-probabilities after each row with children."""
+    plan, shaped = Noting(), Tree.empty(10, batch=len(state.root), like=state.root)
+    drafting.context.past.copy_(drafting._rows_cached(state))
     drafting.head.propose(drafting.last, state, drafting.context, plan, shaped)
-    found = torch.cat(plan.logprobs, 1)
+    return shaped, torch.cat(plan.logprobs, 1)
+
+
+def check_draft(case, drafting, state, texts):
+    """Drafts the head's own tree, and then SHAPE. `texts` has the requests to check, by index."""
+    own = Tree.empty(6, batch=len(state.root), like=state.root)
+    stated = drafting.draft(state, own)
+    shaped, found = draft_shape(drafting, state)
     for at, text in texts.items():
 
         def expected(tree, row, at=at, text=text):
@@ -66,7 +71,9 @@ def check_draft(case, drafting, state, texts):
         assert stated[at, last] == pytest.approx(float(logprob), abs=2e-3)
 
 
-def decode_and_check(case, monkeypatch, inputs, cache=None, drafter=None, depths=None, **options):
+def decode_and_check(
+    case, monkeypatch, inputs, cache=None, drafter=None, depths=None, check=check_draft, **options
+):
     """Checks the head before each step. Returns the sequences.
 
     The lookup hides the true tokens behind wrong ones, so that long paths are committed.
@@ -81,13 +88,13 @@ def decode_and_check(case, monkeypatch, inputs, cache=None, drafter=None, depths
     drafter = drafter or load_drafter(case.name, case.model)
     drafter._lookup, stats, checked = hedging(expected[:, length:]), Stats(), []
     drafter._lookup.depths = iter(depths) if depths else drafter._lookup.depths
-    prepare = HeadDrafts.prepare
+    drafter._head.trial.is_open, prepare = False, HeadDrafts.prepare
 
     def prepare_and_check(drafting, nodes, cost):
         variant, state = prepare(drafting, nodes, cost), drafting.slots.upload()
         ends = {at: int(state.past[at]) + 1 for at in state.remaining.nonzero()[:, 0].tolist()}
         texts = {at: expected[at, :end][real[at, :end]].tolist() for at, end in ends.items()}
-        check_draft(case, drafting, state, texts)
+        check(case, drafting, state, texts)
         checked.append(len(texts))
         return variant
 
@@ -102,12 +109,28 @@ def decode_and_check(case, monkeypatch, inputs, cache=None, drafter=None, depths
     return found
 
 
-@pytest.mark.parametrize("name", long_but(oracles.CASES, *FAMILIES))
+@pytest.mark.parametrize("name", long_but(oracles.CASES, *FAMILIES, *RULES))
 def test_in_a_padded_batch_after_each_commit(cases, name, monkeypatch):
     decode_and_check(cases(name), monkeypatch, BATCH)
 
 
-@pytest.mark.parametrize("name", long_but(FAMILIES, "eagle3", "dflash"))
+@pytest.mark.parametrize("name", recorded.HEADS)
+def test_against_what_the_authors_code_drafted(name, monkeypatch, tmp_path):
+    tokens, logprobs = recorded.drafts(name)
+    monkeypatch.setattr("tests.hf.tiny.VOCABULARY", 64)
+
+    def check(_, drafting, state, texts):
+        best, indices = draft_shape(drafting, state)[1].topk(recorded.RANKS)
+        for at in texts:
+            own = at, int(state.past[at]) - BATCH["input_ids"].shape[1]
+            torch.testing.assert_close(best[at], logprobs[own], atol=2e-3, rtol=0)
+            assert drafting.head.in_target(indices[at]).tolist() == tokens[own].tolist()
+
+    case = oracles.Case(oracles.load_target(), recorded.save(name, tmp_path), None)
+    decode_and_check(case, monkeypatch, BATCH, check=check)
+
+
+@pytest.mark.parametrize("name", long_but(FAMILIES, "eagle3", "dflash", "xpress"))
 def test_after_steps_in_which_the_head_rested(cases, name, monkeypatch):
     """The requests' paths differ in length, so the rows that it catches up on must close up."""
     monkeypatch.setattr(Credit, "book", lambda *_: 2)

@@ -1,5 +1,7 @@
 """Growing a tree from scores, and merging it with a lookup's."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,7 @@ from tests import plain
 from treespec import Tree
 from treespec.decode._candidates import Candidates, Source
 from treespec.decode._merging import merge
-from treespec.heads._growth import Beam, grow
+from treespec.heads._growth import Beam, best_paths, grow
 
 
 def chances_by_path(tokens, parents, logprobs):
@@ -42,6 +44,22 @@ def test_a_beam_finds_the_likeliest_paths(seed, level_cost):
         score = frontier.pop(path)
         frontier |= {(*path, t): score + table[path[-1], t] for t in range(9)}
     assert grown(table, 7, level_cost)[0].keys() == best
+
+
+@pytest.mark.parametrize("nodes", [1, 7, 31, 400])
+def test_a_lattice_gives_the_likeliest_of_all_its_paths(nodes):
+    lattice = (3 * torch.randn(2, 4, 4, 4, generator=torch.manual_seed(nodes))).log_softmax(-1)
+    tokens, root = torch.arange(32).view(2, 4, 4), torch.tensor([50, 51])
+    out = Tree.empty(1 + nodes, batch=2, like=root)
+    stated = best_paths(root, tokens, lattice, out)
+    for at in range(2):
+        steps = {}
+        for ranks in (each for depth in range(1, 5) for each in product(range(4), repeat=depth)):
+            path = tuple(tokens[at, range(len(ranks)), ranks].tolist())
+            steps[path] = lattice[at, range(len(ranks)), (0, *ranks[:-1]), ranks]
+        best = sorted(steps, key=lambda path: -steps[path].sum())[:nodes]
+        found = chances_by_path(out.tokens[at].tolist(), out.parents[at].tolist(), stated[at])
+        assert found == pytest.approx({path: float(steps[path][-1].exp()) for path in best})
 
 
 def test_growth_stops_where_a_level_costs_more_than_it_gains():

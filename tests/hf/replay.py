@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from treespec import Accepted, Tree
 from treespec.decode import _acceptance, _cuda_graph, _runner, _sampling
-from treespec.heads import _dflash, _draft_model, _drafting, _growth, _head
+from treespec.heads import _draft_model, _drafting, _growth, _head
 from treespec.targets import _kv
 from treespec.targets.recurrent import _paths
 
@@ -31,8 +31,7 @@ CORE_CALLS = {
     _growth: ["prune", "Tree"],
     _draft_model: ["Tree"],
     _drafting: ["Tree"],
-    _head: ["Tree"],
-    _dflash: ["Tree", "best_first"],
+    _head: ["Tree", "best_first"],
 }
 
 

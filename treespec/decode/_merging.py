@@ -110,7 +110,7 @@ def _matched(drafts: Candidates, slot: int, rows: int, path: list[int]) -> int:
 
 def merge(head: Candidates, lookup: Candidates, slots: Iterable[int]) -> Candidates:
     """Under each parent the drafters' chances are mixed, each weighted by its best guess's."""
-    batch, width = head.tokens.shape
+    batch, width = max(head.tokens.shape, lookup.tokens.shape)
     merged = Candidates.roots(batch, width)
     for at in slots:
         rows: dict[tuple[int, int], int] = {(0, -1): 0}  # by parent and token

@@ -1,110 +1,156 @@
-"""Reading a head's settings and tensors. None of a checkpoint's code is ever run."""
+"""A checkpoint's files, in a folder or on the Hub. None of its code is ever run."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import safetensors.torch
 import torch
+from huggingface_hub import errors, hf_hub_download
 from torch import Tensor
 
-LARGEST_CONFIG = 2**20  # in bytes
-REQUIRED: Any = object()
-
-
-class Settings:
-    """One object of a config. It notes which keys were read, so that no other goes unnoticed."""
-
-    def __init__(self, values: dict[str, Any], prefix: str = "") -> None:
-        self.values, self.prefix, self.known = values, prefix, set[str]()
-
-    def __contains__(self, name: str) -> bool:
-        return self.values.get(name) is not None
-
-    def get(self, name: str, kind: type, default: Any = REQUIRED) -> Any:
-        self.known.add(name)
-        if name not in self:
-            if default is REQUIRED:
-                raise ValueError(f"its config has no {self.prefix}{name}")
-            return default
-        value = self.values[name]
-        if (type(value) is int and not 0 <= value < 2**31) or type(value) is not kind:
-            wanted = {bool: "true or false", int: "a count", str: "a string", list: "a list"}
-            what = wanted.get(kind, "an object")
-            raise ValueError(f"its {self.prefix}{name} must be {what}, got {value!r:.60}")
-        return value
-
-    def part(self, name: str, default: Any = REQUIRED) -> "Settings":
-        return Settings(self.get(name, dict, default), f"{self.prefix}{name}.")
-
-    def require(self, **only: Any) -> None:
-        """For switches of which one value is built."""
-        for name, value in only.items():
-            if self.get(name, type(value), value) != value:
-                raise ValueError(f"treespec has no {self.prefix}{name}={self.values[name]!r}")
-
-    def refuse_others(self, *harmless: str, only_true: bool = False) -> None:
-        """An unknown key that is set may change what the head computes. A transformers config
-        carries many leftovers, so there `only_true` counts just the switches that are on.
-        """
-        for name, value in self.values.items():
-            is_set = value is True if only_true else bool(value)
-            if is_set and name not in {*self.known, *harmless} and not name.startswith("_"):
-                raise ValueError(f"its switch {self.prefix}{name}={value!r:.60} is unknown")
+LARGEST_JSON = 2**20  # in bytes
+MASK_FILE = "mask_embedding.pt"
+HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?:/([^@]+))?(?:@(.+))?")
 
 
 class Checkpoint:
-    """A folder, or a name on the Hub. Its tensors are fetched only when asked for."""
+    """Each file is fetched only when it is asked for, and all come from one commit."""
 
-    def __init__(self, name: str) -> None:
-        self.name, self.is_local = name, Path(name).is_dir()
-
-    def settings(self) -> Settings:
-        path = self._folder("config.json") / "config.json"
-        if not path.is_file():
-            raise ValueError("it has no config.json")
-        if path.stat().st_size > LARGEST_CONFIG:
-            raise ValueError(f"its config.json is over {LARGEST_CONFIG} bytes")
-        try:
-            values = json.loads(path.read_bytes())
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"its config.json is not JSON: {error}") from None
-        if not isinstance(values, dict):
-            raise ValueError("its config.json must hold an object")
-        return Settings(values)
-
-    def tensors(self) -> dict[str, Tensor]:
-        for pattern in ("model*.safetensors", "pytorch_model*.bin"):
-            if files := sorted(self._folder(pattern).glob(pattern)):
-                return {name: each for file in files for name, each in _read(file).items()}
-        raise ValueError("it has neither model.safetensors nor pytorch_model.bin")
+    def __init__(
+        self, name: str, revision: str | None = None, subfolder: str | None = None
+    ) -> None:
+        """`name` is a folder, or ``owner/name[/subfolder][@revision]``."""
+        path, self.name = Path(name).expanduser(), name
+        if path.is_file():
+            raise ValueError("it is a file: name the folder with its config.json")
+        self.is_local, inner = path.is_dir(), ""
+        self.location = str(path) if self.is_local else name
+        if not self.is_local and (parts := HUB_NAME.fullmatch(name)):
+            self.location, inner, named = parts.groups("")
+            if named and revision not in (None, named):
+                raise ValueError(f"its name has the revision {named}, but revision={revision!r}")
+            revision = named or revision
+        self.revision = revision
+        self.subfolder = "/".join(each.strip("/") for each in (inner, subfolder) if each)
+        self._unreachable: BaseException | None = None  # why only the Hub's cache is being asked
 
     def file(self, name: str) -> Path | None:
-        path = self._folder(name) / name
-        return path if path.exists() else None
-
-    def _folder(self, pattern: str) -> Path:
         if self.is_local:
-            return Path(self.name)
-        if Path(self.name).exists():
-            raise ValueError("it is a file: name the folder with its config.json")
+            path = Path(self.location, self.subfolder, name)
+            return path if path.exists() else None
         try:
-            return Path(huggingface_hub.snapshot_download(self.name, allow_patterns=pattern))
-        except (OSError, ValueError) as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise OSError(
-                f"{self.name} is not a folder, and the Hub did not give it: {cause}"
-            ) from error
+            path = Path(
+                hf_hub_download(
+                    self.location,
+                    name,
+                    subfolder=self.subfolder,
+                    revision=self.revision,
+                    local_files_only=self._unreachable is not None,
+                )
+            )
+        except errors.LocalEntryNotFoundError as error:
+            self._unreachable = self._unreachable or error.__cause__ or error
+            return None
+        except errors.EntryNotFoundError:
+            return None
+        except (errors.HfHubHTTPError, errors.HFValidationError) as error:
+            raise self._not_given(error) from error
+        self.revision = path.parts[-1 - len(Path(self.subfolder, name).parts)]
+        return path
+
+    def config(self) -> dict[str, Any]:
+        if (path := self.file("config.json")) is None:
+            raise self._lacks("no config.json")
+        return _read_json(path)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """As transformers chooses: a single file, or else those that an index names."""
+        for stem, suffix in ("model", ".safetensors"), ("pytorch_model", ".bin"):
+            if single := self.file(stem + suffix):
+                return _read_tensors(single)
+            if index := self.file(f"{stem}{suffix}.index.json"):
+                return self._read_shards(index)
+            if self.is_local and (
+                shards := sorted(Path(self.location, self.subfolder).glob(f"{stem}*{suffix}"))
+            ):
+                return _read_unindexed(shards)
+        raise self._lacks("neither model.safetensors nor pytorch_model.bin")
+
+    def mask_embedding(self, token: int | None) -> dict[str, Tensor]:
+        """The trained vector for the mask token, if it has a file of its own."""
+        if (path := self.file(MASK_FILE)) is None:
+            return {}
+        saved = _read(path)
+        vector, own_token = saved.pop("embedding", None), saved.pop("mask_token_id", token)
+        if saved.get("per_position") is False:
+            del saved["per_position"]
+        if saved or not isinstance(vector, Tensor):
+            found = f", not {', '.join(map(str, saved)):.80}" * bool(saved)
+            raise ValueError(f"its {MASK_FILE} must hold one embedding and its token{found}")
+        if (own_token.tolist() if isinstance(own_token, Tensor) else own_token) != token:
+            raise ValueError(f"its {MASK_FILE} is for the token {own_token}, not {token}")
+        return {"mask_embedding": vector.squeeze()}
+
+    def _read_shards(self, index: Path) -> dict[str, Tensor]:
+        places, tensors = _read_json(index).get("weight_map"), dict[str, Tensor]()
+        if not isinstance(places, dict) or not all(
+            isinstance(each, str) and each == Path(each).name for each in places.values()
+        ):
+            raise ValueError(f"its {index.name} needs a weight_map that names files beside it")
+        for shard in sorted(set(places.values())):
+            if (path := self.file(shard)) is None:
+                raise self._lacks(f"no {shard}, which its index names")
+            tensors |= {k: v for k, v in _read_tensors(path).items() if places.get(k) == shard}
+        if lost := places.keys() - tensors.keys():
+            raise ValueError(f"its {places[min(lost)]} lacks {min(lost)}, which its index names")
+        return tensors
+
+    def _lacks(self, what: str) -> Exception:
+        if self._unreachable is not None:
+            return self._not_given(f"its cache has {what}. {self._unreachable}")
+        return ValueError(f"it has {what}" + f" in {self.subfolder}" * bool(self.subfolder))
+
+    def _not_given(self, reason: object) -> OSError:
+        words = " ".join(str(reason).split())
+        return OSError(f"{self.name} is not a folder, and the Hub did not give it: {words}")
 
 
-def _read(file: Path) -> dict[str, Tensor]:
+def _read_json(path: Path) -> dict[str, Any]:
+    if not path.is_file() or path.stat().st_size > LARGEST_JSON:
+        raise ValueError(f"its {path.name} is over {LARGEST_JSON} bytes, or no file")
     try:
-        if file.suffix == ".safetensors":
-            return safetensors.torch.load_file(file)
-        tensors = torch.load(file, map_location="cpu", weights_only=True)
-        return {name: each.detach() for name, each in tensors.items()}
+        values = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"its {path.name} is not JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise ValueError(f"its {path.name} must hold an object")
+    return values
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        if path.suffix == ".safetensors":
+            return safetensors.torch.load_file(path)
+        return {**torch.load(path, map_location="cpu", weights_only=True)}
     except Exception as error:  # Damaged files fail in many ways.
         raise ValueError(
-            f"its {file.name} is damaged, or holds more than tensors ({type(error).__name__})"
+            f"its {path.name} is damaged, or holds more than tensors ({type(error).__name__})"
         ) from error
+
+
+def _read_tensors(path: Path) -> dict[str, Tensor]:
+    tensors = _read(path)
+    if not all(isinstance(k, str) and isinstance(v, Tensor) for k, v in tensors.items()):
+        raise ValueError(f"its {path.name} holds more than tensors")
+    return {name: each.detach() for name, each in tensors.items()}
+
+
+def _read_unindexed(shards: list[Path]) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for own in map(_read_tensors, shards):
+        if twice := own.keys() & tensors.keys():
+            raise ValueError(f"two of its files hold {min(twice)}, and no index says which counts")
+        tensors |= own
+    return tensors

@@ -1,34 +1,27 @@
-"""DFlash: one pass over a block of mask tokens scores every depth at once.
-
-Its layouts are its authors' (with JetSpec's causal block), `speculators`' and transformers'.
-"""
+"""DFlash: one pass over a block of mask tokens scores every depth at once."""
 
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers import Qwen3Config
-from transformers.models.qwen3 import modeling_qwen3 as qwen3
+from torch import Tensor
+from transformers.models.qwen3.modeling_qwen3 import rotate_half
 
-from treespec.core._best_first import best_first
 from treespec.core._tree import Tree
-from treespec.decode._chains import chain_parents
 from treespec.decode._protocols import State
 from treespec.decode._rows import Rows
-from treespec.heads._checkpoint import Settings
 from treespec.heads._context import Context
-from treespec.heads._growth import Beam, Expand, Plan, top
-from treespec.heads._head import Text
-from treespec.heads._trained import LAYER_SWITCHES, SPECULATORS_KEYS, Trained
+from treespec.heads._convolution import Convolution, run_convolved
+from treespec.heads._description import Description
+from treespec.heads._growth import Expand
+from treespec.heads._head import Head, Parallel, Text, checked_depth, masked_chain
+from treespec.heads._trained import Trained
 from treespec.ops._layout import Layout
 from treespec.targets._attention import TreeAttention
 from treespec.targets._kv import LayerGroup
-from treespec.targets._models import device_of
 from treespec.targets._transformers import CACHE
 
-LONGEST_BLOCK = 256
-RANKS = 16  # in each line of the table
+LOOKS_AHEAD = "speculators", "dflash2"  # By default, even its layers with a window see later rows.
 
 
 class BlockAttention(TreeAttention):
@@ -48,99 +41,92 @@ class BlockAttention(TreeAttention):
         return layout
 
 
-class DFlash(Trained):
+class DFlash(Trained, Parallel):
     root_predicts = False  # unless the config says otherwise
 
-    def __init__(self, top: Settings, model: Any) -> None:
-        by_speculators = "transformer_layer_config" in top
-        inner = top.part("transformer_layer_config") if by_speculators else top
-        super().__init__(inner, Qwen3Config, model)
-        own = top.part("dflash_config") if "dflash_config" in top else top
-        in_transformers = top.get("model_type", str, "") == "muse_glimmer_assistant"
-        if by_speculators:
-            self.read_layers(top, "aux_hidden_state_layer_ids", 0)
-        else:
-            self.read_layers(own, "target_layer_ids", 1)
-        self.draft_vocabulary = top.get("draft_vocab_size", int, self.draft_vocabulary)
-        self.scratch = (own if "block_size" in own else top).get("block_size", int)
-        self.mask_token: int = own.get("mask_token_id", int)
-        self.skipped = not top.get("sample_from_anchor", bool, self.root_predicts)
-        self.depth = self.scratch - self.skipped
-        if not 1 <= self.depth < LONGEST_BLOCK or self.mask_token >= self.config.vocab_size:
-            raise ValueError(
-                f"its block_size {self.scratch} or mask_token_id {self.mask_token} is out of range"
-            )
-        self.scales_embeddings = not (by_speculators or in_transformers)
-        if not self.scales_embeddings:  # These two count a window without the row itself.
+    def build(self, description: Description) -> None:
+        settings, layout = description.settings, description.layout
+        self.add_mask(description)
+        self.scratch = settings.get("block_size", int)
+        # Either each row predicts the next token, or each mask predicts its own.
+        names = "sample_from_anchor", "shift_label"
+        self.skipped = int(not settings.first(names, bool, self.root_predicts))
+        self.depth = checked_depth(self.scratch - self.skipped, "block_size")
+        self.scales_embeddings = layout == "authors"
+        if layout != "authors":  # The others count a window without the row itself.
             self.windows = [None if each is None else each + 1 for each in self.windows]
-        causal = own.get("causal_head", bool, None) or inner.get("is_causal", bool, None)
-        both_ways = top.get("sliding_window_non_causal", bool, in_transformers)
+        causal = settings.first(("causal", "is_causal"), bool, None)
+        causal = settings.get("causal_head", bool, False) or causal
+        both_ways = layout == "transformers" or (layout, description.family) == LOOKS_AHEAD
+        both_ways = settings.get("sliding_window_non_causal", bool, both_ways)
         causal = (False, not both_ways) if causal is None else (causal, causal)
-        self.attention = partial(BlockAttention, causal=causal, from_root=by_speculators)
+        self.attention = partial(BlockAttention, causal=causal, from_root=layout == "speculators")
+        settings.choice("attention_mode", "gqa", "mha")
+        self.multiplier = settings.get("output_multiplier", float, 1)
+        self.softcap = settings.get("final_logit_softcapping", float, 0)
+        self.hidden_norm = self.new_norm(self.config.hidden_size)
+        self.convolves = "layers.0.attention_conv.base_kernel" in description.tensors
+        if self.convolves or settings.get("conv_kernel_size", int, 0):
+            for layer in self.layers:
+                layer.attention_conv = Convolution(description)
+                layer.mlp_conv = Convolution(description)
 
-        config, width = self.config, self.target_width
-        self.rotary_emb = qwen3.Qwen3RotaryEmbedding(config).to(device_of(model))
-        with torch.device("meta"):
-            layers = (qwen3.Qwen3DecoderLayer(config, at) for at in range(len(self.windows)))
-            self.layers = nn.ModuleList(layers)
-            self.fc = nn.Linear(len(self.reads) * width, width, bias=False)
-            self.hidden_norm = qwen3.Qwen3RMSNorm(width, config.rms_norm_eps)
-            self.norm = qwen3.Qwen3RMSNorm(width, config.rms_norm_eps)
-            self.extend(top)
-        top.require(target_hidden_size=width)
-        inner.refuse_others(*LAYER_SWITCHES, only_true=True)
-        if own is not top or by_speculators:
-            own.refuse_others(*SPECULATORS_KEYS)
-
-    def extend(self, top: Settings) -> None:
-        """Adds a successor's modules."""
+    def project(self, states: list[Tensor]) -> Tensor:
+        features: Tensor = self.hidden_norm(self.fc(torch.cat(states, -1)))
+        return features
 
     def read(self, text: Text, context: Context) -> Tensor:
         """Every layer makes its keys and values straight from the target's states."""
-        hidden: Tensor = self.hidden_norm(self.fc(torch.cat(text.states, -1)))
-        cos, sin = self.rotary_emb(hidden, text.positions)
-        shape = *hidden.shape[:2], -1, self.config.head_dim
+        features = text.features
+        cos, sin = self.rotary_emb(features, text.positions)
+        shape = *features.shape[:2], -1, self.config.head_dim
         context.attention.place(text.chain.width, context.rows(text.chain.width), context.past)
         for index, layer in enumerate(self.layers):
             attention: Any = layer.self_attn
-            keys = attention.k_norm(attention.k_proj(hidden).view(shape)).transpose(1, 2)
-            keys = keys * cos[:, None] + qwen3.rotate_half(keys) * sin[:, None]
-            context.attention.write(
-                index, keys, attention.v_proj(hidden).view(shape).transpose(1, 2)
+            keys = attention.k_proj(features).view(shape)
+            keys = (attention.k_norm(keys) if hasattr(attention, "k_norm") else keys).transpose(
+                1, 2
             )
-        return hidden[..., :1]  # A draft starts from the cache alone.
+            keys = keys * cos[:, None] + rotate_half(keys) * sin[:, None]
+            values = attention.v_proj(features).view(shape).transpose(1, 2)
+            context.attention.write(index, keys, values)
+        return features[..., :1]  # A draft starts from the cache alone.
 
     def block(self, last: Tensor, state: State, context: Context) -> Tensor:
-        """The last hidden state for each depth, ``[B, depth, H]``."""
-        size = self.scratch
-        tokens = nn.functional.pad(state.root[:, None], (0, size - 1), value=self.mask_token)
-        chain = Tree(tokens, chain_parents(torch.full_like(state.root, size), size))
-        hidden = self.embed(tokens.to(last.device))
+        """Each row's last hidden state, ``[B, block, H]``. The first `skipped` draft nothing."""
+        chain, root = masked_chain(state.root, self.scratch), state.root.to(last.device)
+        hidden = torch.cat([self.embed(root[:, None]), self.embed_masks(last, self.scratch - 1)], 1)
         rotation = self.rotary_emb(hidden, (state.position[:, None] + chain.depths).to(last.device))
-        with context.during(chain, size) as mask:
+        shared = {"position_embeddings": rotation, CACHE: context.attention}
+        with context.during(chain, self.scratch) as mask:
             for layer in self.layers:
-                hidden = layer(
-                    hidden, mask, position_embeddings=rotation, **{CACHE: context.attention}
-                )
-        normed: Tensor = self.norm(hidden[:, self.skipped :])
+                run = partial(run_convolved, layer) if self.convolves else layer
+                hidden = run(hidden, attention_mask=mask, **shared)
+        normed: Tensor = self.norm(hidden)
         return normed
 
-    def expander(self, last: Tensor, state: State, context: Context) -> Expand:
-        logits = self.unembed(self.block(last, state, context))
-        return lambda frontier: logits[:, frontier.depth, None].expand(-1, frontier.width, -1)
+    def logits(self, block: Tensor, depth: int) -> Tensor:
+        logits = self.unembed(block[:, self.skipped : self.skipped + depth])
+        logits = logits if self.multiplier == 1 else logits * self.multiplier
+        return (logits / self.softcap).tanh() * self.softcap if self.softcap else logits
 
-    def propose(
-        self, last: Tensor, state: State, context: Context, plan: Plan, out: Tree
-    ) -> Tensor:
-        """No score depends on the parent, so the best tree comes straight from the table."""
-        if not isinstance(plan, Beam):
-            return super().propose(last, state, context, plan, out)
-        logits = self.unembed(self.block(last, state, context)[:, : plan.depth])
-        logprobs, tokens = top(logits.float().log_softmax(-1), RANKS, state.root.device)
-        tokens = (
-            tokens if self.target_tokens is None else self.target_tokens.to(tokens.device)[tokens]
-        )
-        best_first(tokens, logprobs, state.root, nodes=out.width - 1, out=out)
-        lines = (out.depths - 1).clamp_(min=0)[..., None]
-        is_own = tokens.take_along_dim(lines, 1) == out.tokens[..., None]
-        return logprobs.take_along_dim(lines, 1).where(is_own, -torch.inf).amax(-1)
+    def table(self, last: Tensor, state: State, context: Context, depth: int) -> Tensor:
+        return self.logits(self.block(last, state, context), depth)
+
+
+class Corrected(DFlash):
+    """DFlash with a bias on each row's logits that comes from the path to the row."""
+
+    propose: Any = Head.propose  # No one table holds its scores.
+
+    def corrector(self, block: Tensor, last: Tensor) -> Expand:
+        """Gives each frontier's biases."""
+        raise NotImplementedError
+
+    def expander(self, last: Tensor, state: State, context: Context) -> Expand:
+        block = self.block(last, state, context)
+        logits, bias = self.logits(block, self.depth), self.corrector(block, last)
+        return lambda frontier: logits[:, frontier.depth, None] + bias(frontier)
+
+    def states_at(self, block: Tensor, depth: int, width: int) -> Tensor:
+        return block[:, self.skipped + depth, None].expand(-1, width, -1)

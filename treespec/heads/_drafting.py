@@ -1,6 +1,9 @@
 """A head's work on the requests in some slots."""
 
+import math
 from collections.abc import Hashable
+from dataclasses import replace
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +13,7 @@ from torch import Tensor
 from treespec.core._accepted import Accepted
 from treespec.core._topology import Topology
 from treespec.core._tree import Tree
+from treespec.decode._candidates import Candidates
 from treespec.decode._chains import chain_parents
 from treespec.decode._drafts import DeviceDrafts, Verified, real_tokens
 from treespec.decode._protocols import Integers, Output, Prefill, State
@@ -27,14 +31,16 @@ from treespec.targets._models import weights_in_pass
 
 DEPTH = 7  # of a scored tree, where the head sets no limit
 PROMPT_ROWS = 256  # in one pass
+MOST_NODES = 2047  # in a scored tree. Any more would be too unlikely to be worth their rows.
 
 
 class _Path(NamedTuple):
-    """What a step accepted, ``[B, N]``, and where that began."""
+    """Rows for the head to read, ``[B, N]``, with the token after each, and where they begin."""
 
     states: list[Tensor]
     tokens: Tensor
     counts: Tensor
+    root: Tensor
     position: Tensor
     past: Tensor
 
@@ -45,9 +51,17 @@ class HeadDrafts(DeviceDrafts):
     """
 
     def __init__(
-        self, head: Head, slots: Slots, shape: Topology | None, target: KeyValues | None
+        self,
+        head: Head,
+        slots: Slots,
+        shape: Topology | None,
+        target: KeyValues | None,
+        *,
+        projected: bool = False,
     ) -> None:
+        """If `projected`, each `Output` holds the head's features in place of hidden states."""
         super().__init__(slots)
+        self.project = itemgetter(0) if projected else head.project
         self.head, self.shape, self.depth = head, shape, head.depth or DEPTH
         self.device, self.kernels = next(head.parameters()).device, CpuLayers(head)
         self.weights, workspace = weights_in_pass(head), self.workspace
@@ -57,9 +71,13 @@ class HeadDrafts(DeviceDrafts):
         self._shifts, self._ends = np.zeros((2, len(slots)), np.int64)
         # Without graphs it reads them only when it next drafts, so a head that rests costs little.
         self._unread: list[_Path] = []
+        self._has_drafted = False  # in this step
+        self._guesses: Integers | None = None  # each slot's likeliest next token, during its trial
 
     def add(self, own: slice, requests: list[Request], prefill: Prefill) -> None:
         self._catch_up()
+        if self._guesses is not None:
+            self._guesses[own] = -1
         context, rows, last = self._read_prompts(own, prefill)
         self.context.load(own, context.layers(slice(None), int(rows.max())), int(rows.max()))
         self._shifts[own], self._ends[own] = prefill.length - rows, prefill.length
@@ -91,7 +109,8 @@ class HeadDrafts(DeviceDrafts):
         tokens = torch.nn.functional.pad(tokens, (length - tokens.shape[1], 0))
         real = real_tokens(tokens, prefill.mask, length).long()
         order, counts = real.argsort(dim=1, descending=True, stable=True), real.sum(1)
-        following = tokens.gather(1, order).roll(-1, 1)
+        tokens = tokens.gather(1, order)
+        following = tokens.roll(-1, 1)
         following.scatter_(1, (counts[:, None] - 1).clamp(min=0), state.root[own, None])
         last = None
         for start in range(0, length, PROMPT_ROWS):
@@ -100,10 +119,20 @@ class HeadDrafts(DeviceDrafts):
             context.reserve(rows + order[:, part].shape[1])
             context.past.copy_(torch.from_numpy(rows))
             chosen = [_rows_of(each, order[:, part]) for each in states]
-            last = self._read(context, chosen, following[:, part], first, sizes, last)
+            path = _Path(chosen, following[:, part], sizes, tokens[:, start], first, context.past)
+            last = self._read(context, path, last)
             rows = rows + sizes.cpu().numpy()
         assert last is not None
         return context, rows, last
+
+    def propose(self, nodes: int, cost: float) -> Candidates:
+        found = super().propose(nodes if self.shape else min(nodes, MOST_NODES), cost)
+        self._has_drafted = True
+        if self.head.trial.is_open:
+            is_child = found.parents[:, 1:] == 0
+            best = np.where(is_child, found.logprobs[:, 1:], -np.inf).argmax(1)
+            self._guesses = found.tokens[np.arange(len(best)), 1 + best]
+        return found
 
     def prepare(self, nodes: int, cost: float) -> Hashable:
         # The 1 counts the commit's forward pass.
@@ -125,6 +154,7 @@ class HeadDrafts(DeviceDrafts):
         cost = None if self.workspace.captured else self.level_cost
         beam = Beam(self.nodes, self.depth, state.remaining > 0, cost)
         self.context.past.copy_(self._rows_cached(state))
+        state = replace(state, root=self._embeddable(state.root))
         with self.kernels():
             logprobs = self.head.propose(self.last, state, self.context, self.shaped or beam, out)
         # A replay runs no Python, so under graphs the count must not come from the last capture.
@@ -136,7 +166,7 @@ class HeadDrafts(DeviceDrafts):
         path = slice(max(1, int(accepted.counts.max())) if is_free_to_read else accepted.width)
         rows, tokens = accepted.rows[:, path].clamp(min=0), accepted.tokens[:, path].clamp(min=0)
         states = [_rows_of(each, rows) for each in output.hidden_states]
-        where = state.position.clone(), self._rows_cached(state)
+        where = state.root.clone(), state.position.clone(), self._rows_cached(state)
         self._unread.append(_Path(states, tokens, accepted.counts.clone(), *where))
         if self.workspace.captured or sum(e.tokens.shape[1] for e in self._unread) >= PROMPT_ROWS:
             self._catch_up()
@@ -145,7 +175,7 @@ class HeadDrafts(DeviceDrafts):
         if not self._unread:
             return
         paths, self._unread = self._unread, []
-        states, tokens, counts, position, past = paths[0]
+        states, tokens, counts, root, position, past = paths[0]
         if paths[1:]:  # Each slot's real rows close up.
             real = [
                 torch.arange(p.tokens.shape[1], device=past.device) < p.counts[:, None]
@@ -165,35 +195,49 @@ class HeadDrafts(DeviceDrafts):
         if not self.workspace.captured:
             self.context.reserve(past.cpu().numpy() + tokens.shape[1])
         self.context.past.copy_(past)
-        self.last.copy_(self._read(self.context, states, tokens, position, counts, self.last))
+        path = _Path(states, tokens, counts, root, position, past)
+        self.last.copy_(self._read(self.context, path, self.last))
 
     def learn(self, verified: Verified, emitted: list[list[int]]) -> None:
         np.copyto(self._ends, self.slots.past, where=verified.counts > 0)
+        has_drafted, self._has_drafted = self._has_drafted, False
+        is_wanted = self._guesses is not None or verified.tree.width > 1  # not with nodes=0
+        if not (is_wanted and self.head.trial.is_open):
+            return
+        if self._guesses is None:
+            self._guesses = np.full(len(self.slots), -1)
+        if len(live := np.flatnonzero((verified.counts > 0) & (self._guesses >= 0))):
+            choices = verified.logits[verified.starts[live].tolist()].argmax(-1).cpu().numpy()
+            self.head.trial.record(choices == self._guesses[live])
+        self._guesses[:] = -1
+        if not has_drafted and self.slots.remaining.any():
+            # A head that never hits soon rests, so its trial needs drafts of its own. They must
+            # leave no trace, as the width of later trees can decide how a text is rounded.
+            levels = self.levels
+            self.propose(self.nodes, math.inf)
+            self.levels, self._has_drafted = levels, False
+
+    def _embeddable(self, tokens: Tensor) -> Tensor:
+        """A placeholder, such as an image's, may lie outside the head's embedding."""
+        return tokens.clamp(0, self.head.vocabulary - 1)
 
     def _rows_cached(self, state: State) -> Tensor:
         return (state.past - self.shifts).clamp_(min=0)
 
-    def _read(
-        self,
-        context: Context,
-        states: list[Tensor],
-        following: Tensor,
-        first: Tensor,
-        counts: Tensor,
-        earlier: Tensor | None,
-    ) -> Tensor:
-        """Caches the first `counts` rows of the states, from the position `first` on.
+    def _read(self, context: Context, path: _Path, earlier: Tensor | None) -> Tensor:
+        """Caches the path's real rows.
 
         Returns what each slot's next draft starts from, which is `earlier` if it has read nothing.
         """
-        width, device = following.shape[1], self.device
-        positions = first[:, None] + torch.arange(width, device=first.device)
-        chain = Tree(following, chain_parents(counts, width))
-        text = Text(
-            [each.to(device) for each in states], following.to(device), positions.to(device), chain
-        )
+        width, counts, device = path.tokens.shape[1], path.counts, self.device
+        positions = path.position[:, None] + torch.arange(width, device=counts.device)
+        chain = Tree(following := self._embeddable(path.tokens), chain_parents(counts, width))
+        first, following = self._embeddable(path.root).to(device), following.to(device)
         with self.kernels():
-            hidden = self.head.read(text, context)
+            features = self.project([each.to(device) for each in path.states])
+            hidden = self.head.read(
+                Text(features, first, following, positions.to(device), chain), context
+            )
         counts = counts.to(device)[:, None, None]
         last = hidden.take_along_dim((counts - 1).clamp(min=0), 1)
         return last if earlier is None else last.where(counts > 0, earlier)

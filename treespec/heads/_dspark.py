@@ -1,16 +1,11 @@
 """DSpark: DFlash, with a low-rank bias on the logits from each row's own token."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
-from treespec.decode._protocols import State
-from treespec.heads._checkpoint import Settings
-from treespec.heads._context import Context
-from treespec.heads._dflash import DFlash
+from treespec.heads._description import Description
+from treespec.heads._dflash import Corrected
 from treespec.heads._growth import Expand, Frontier
-from treespec.heads._head import Head
 
 
 class Markov(nn.Module):
@@ -23,8 +18,6 @@ class Markov(nn.Module):
             self.gate_proj = nn.Linear(width + rank, rank)
         elif kind == "rnn":
             self.joint_proj = nn.Linear(width + 2 * rank, 3 * rank)
-        elif kind != "vanilla":
-            raise ValueError(f"treespec has no markov_head_type={kind!r}")
 
     def forward(self, tokens: Tensor, hidden: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
         """The bias, and the memory for the rows' children."""
@@ -37,28 +30,27 @@ class Markov(nn.Module):
         return self.markov_w2(code), memory
 
 
-class DSpark(DFlash):
+class DSpark(Corrected):
     root_predicts = True
-    propose: Any = Head.propose  # The scores depend on the parent, so there is no one table.
 
-    def extend(self, top: Settings) -> None:
-        kind, rank = top.get("markov_head_type", str, "vanilla"), top.get("markov_rank", int, 256)
-        top.known |= {"enable_confidence_head", "confidence_head_with_markov"}
-        sizes = self.target_width, self.config.vocab_size, self.draft_vocabulary
-        self.markov_head = Markov(kind, rank, *sizes) if rank else None
+    def build(self, description: Description) -> None:
+        super().build(description)
+        settings, first = description.settings, "markov_head.markov_w1.weight"
+        kind = settings.choice("markov_head_type", "vanilla", "gated", "rnn")
+        sizes = self.config.hidden_size, self.vocabulary, self.draft_vocabulary
+        has_bias = settings.get("markov_rank", int, 0) or first in description.tensors
+        self.markov_head = Markov(kind, description.size(first, 1), *sizes) if has_bias else None
 
-    def expander(self, last: Tensor, state: State, context: Context) -> Expand:
+    def corrector(self, block: Tensor, last: Tensor) -> Expand:
         if (markov := self.markov_head) is None:
-            return super().expander(last, state, context)
-        hidden = self.block(last, state, context)
-        logits, memory = self.unembed(hidden), hidden.new_zeros(len(hidden), 1, markov.rank)
+            return lambda frontier: block.new_zeros(1, frontier.width, 1)
+        memory = block.new_zeros(len(block), 1, markov.rank)
 
-        def expand(frontier: Frontier) -> Tensor:
+        def correct(frontier: Frontier) -> Tensor:
             nonlocal memory
-            own = hidden[:, frontier.depth, None].expand(-1, frontier.width, -1)
-            bias, memory = markov(
-                frontier.last_tokens.to(own.device), own, frontier.inherit(memory)
-            )
-            return logits[:, frontier.depth, None].add(bias)
+            hidden = self.states_at(block, frontier.depth, frontier.width)
+            tokens = frontier.last_tokens.to(block.device)
+            bias, memory = markov.forward(tokens, hidden, frontier.inherit(memory))
+            return bias
 
-        return expand
+        return correct

@@ -1,74 +1,50 @@
-"""EAGLE-3, in its authors' layout and that of `speculators`."""
+"""EAGLE-3: a decoder layer that reads a hidden state and the next token side by side."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.models.llama import modeling_llama as llama
-from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
-from treespec.heads._checkpoint import Settings
+from treespec.heads._description import Description
 from treespec.heads._head import Autoregressive
-from treespec.heads._trained import LAYER_SWITCHES, SPECULATORS_KEYS, Trained
-from treespec.targets._models import device_of
+from treespec.heads._trained import Trained
 from treespec.targets._transformers import CACHE
 
-FAMILIES: dict[str, Any] = {
-    "llama": (llama.LlamaDecoderLayer, llama.LlamaRotaryEmbedding, llama.LlamaModel.config_class),
-    "qwen3": (qwen3.Qwen3DecoderLayer, qwen3.Qwen3RotaryEmbedding, qwen3.Qwen3Model.config_class),
+ONLY_VALUES = {
+    "use_aux_hidden_state": True,
+    "use_input_layernorm_in_first_layer": True,
+    "use_last_layernorm": True,
+    "next_layer_regular": True,
+    "parallel_draft_step": 1,
 }
-IDS = "eagle_aux_hidden_state_layer_ids"
-SWITCHES = "norm_before_residual", "norm_output", "norm_before_fc", "fc_norm"
 
 
 class Eagle3(Trained, Autoregressive):
-    def __init__(self, top: Settings, model: Any) -> None:
-        by_speculators = "transformer_layer_config" in top
-        inner = top.part("transformer_layer_config") if by_speculators else top
-        if (family := inner.get("model_type", str, "qwen3")) not in FAMILIES:
-            raise ValueError(f"its layers must be of type llama or qwen3, got {family!r}")
-        layer, rotary, kind = FAMILIES[family]
-        super().__init__(inner, kind, model)
-        config, width, last = self.config, self.target_width, self.target_layers
-        self.draft_vocabulary = top.get("draft_vocab_size", int, self.draft_vocabulary)
-        self.scales_embeddings = False
-        nested = top.part("eagle_config", {})
-        if nested.get(IDS, list, None):
-            self.read_layers(nested, IDS, 1)
-        else:
-            self.read_layers(top, IDS, 0, [2, last // 2, last - 3])
-        self.switches = {name: top.get(name, bool, False) for name in SWITCHES}
-        self.norm_before_residual, self.norm_output, before_fc, each_state = self.switches.values()
-        top.require(target_hidden_size=width)
-        nested.require(
-            use_aux_hidden_state=True,
-            use_input_layernorm_in_first_layer=True,
-            use_last_layernorm=True,
-            next_layer_regular=True,
-            parallel_draft_step=1,
+    def build(self, description: Description) -> None:
+        settings, tensors, width = (
+            description.settings,
+            description.tensors,
+            self.config.hidden_size,
         )
-        nested.refuse_others("parallel_draft_heads_num_layers")
-        inner.refuse_others(*LAYER_SWITCHES, only_true=True)
-        if by_speculators:
-            top.refuse_others(*SPECULATORS_KEYS)
-
-        def norm(size: int = width) -> nn.Module:
-            return llama.LlamaRMSNorm(size, config.rms_norm_eps)
-
-        self.rotary_emb, features = rotary(config).to(device_of(model)), len(self.reads) * width
-        with torch.device("meta"):
-            self.layers = nn.ModuleList(layer(config, at) for at in range(len(self.windows)))
-            self.fc, self.norm = nn.Linear(features, width, bias=False), norm()
-            self.input_norm = norm(features) if before_fc else nn.Identity()
-            self.fc_norm = nn.ModuleList(
-                norm() if each_state else nn.Identity() for _ in self.reads
-            )
-            # The first layer attends from the embedding and the hidden state side by side.
-            first: Any = self.layers[0]
-            first.hidden_norm = norm()
-            for name in ("q_proj", "k_proj", "v_proj"):
-                size = getattr(first.self_attn, name).out_features
-                setattr(first.self_attn, name, nn.Linear(2 * width, size, config.attention_bias))
+        for name, value in ONLY_VALUES.items():
+            settings.choice(name, value)
+        names = "norm_before_residual", "norm_output", "norm_before_fc", "fc_norm"
+        self.switches = {name: settings.get(name, bool, False) for name in names}
+        self.switches["norm_before_fc"] |= "input_norm.weight" in tensors
+        self.switches["fc_norm"] |= "fc_norm.0.weight" in tensors
+        self.norm_before_residual, self.norm_output, before_fc, each_state = self.switches.values()
+        self.input_norm = self.new_norm(self.fc.in_features) if before_fc else nn.Identity()
+        self.fc_norm = nn.ModuleList(
+            self.new_norm(self.target_width) if each_state else nn.Identity() for _ in self.reads
+        )
+        layer: Any
+        for at, layer in enumerate(self.layers):
+            # Only DeepSpec gives the later layers the token too.
+            if at == 0 or f"layers.{at}.hidden_norm.weight" in tensors:
+                layer.hidden_norm = self.new_norm(width)
+                for name in ("q_proj", "k_proj", "v_proj"):
+                    size = getattr(layer.self_attn, name).out_features
+                    setattr(layer.self_attn, name, nn.Linear(2 * width, size))
 
     def project(self, states: list[Tensor]) -> Tensor:
         normed = [norm(each) for norm, each in zip(self.fc_norm, states, strict=True)]
@@ -78,19 +54,24 @@ class Eagle3(Trained, Autoregressive):
     def forward(
         self, hidden: Tensor, tokens: Tensor, positions: Tensor, mask: Any, cache: Any
     ) -> Tensor:
-        first: Any
-        first, *others = self.layers
-        rotation = self.rotary_emb(hidden, positions)
+        embedded = self.embed(tokens).detach()  # Training leaves the target alone.
+        return self.run_layers(hidden, embedded, positions, mask, cache)
+
+    def run_layers(
+        self, hidden: Tensor, embedded: Tensor, positions: Tensor, mask: Any, cache: Any
+    ) -> Tensor:
+        rotation, embedded = self.rotary_emb(hidden, positions), embedded.to(hidden.dtype)
         shared = {"position_embeddings": rotation, "attention_mask": mask, CACHE: cache}
-        normed = first.hidden_norm(hidden)
-        embedded = self.embed(tokens).detach().to(hidden.dtype)  # Training leaves the target alone.
-        paired = torch.cat([first.input_layernorm(embedded), normed], -1)
-        hidden = (normed if self.norm_before_residual else hidden) + first.self_attn(
-            paired, **shared
-        )[0]
-        hidden = hidden + first.mlp(first.post_attention_layernorm(hidden))
-        for layer in others:
-            hidden = layer(hidden, **shared)
+        layer: Any
+        for layer in self.layers:
+            if not hasattr(layer, "hidden_norm"):
+                hidden = layer(hidden, **shared)
+                continue
+            normed = layer.hidden_norm(hidden)
+            paired = torch.cat([layer.input_layernorm(embedded), normed], -1)
+            residual = normed if self.norm_before_residual else hidden
+            hidden = residual + layer.self_attn(paired, **shared)[0]
+            hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
         output: Tensor = self.norm(hidden) if self.norm_output else hidden
         return output
 

@@ -40,10 +40,11 @@ class Gemma4Assistant(Head):
             ("dtype", assistant.dtype, model.dtype),
         )
         self.assistant, self.kinds, self.windows, self.cached = assistant, own.layer_types, [], []
+        self.vocabulary = target.vocab_size
         self._lent = (model.get_input_embeddings(),)
 
     def read(self, text: Text, context: Context) -> Tensor:
-        return text.states[0]
+        return text.features
 
     def expander(self, last: Tensor, state: State, context: Context) -> Expand:
         if context.target is None:

@@ -115,11 +115,11 @@ def grow(
     plan: Plan,
     depth: int,
     out: Tree,
-    target_tokens: Tensor | None = None,
+    in_target: Callable[[Tensor], Tensor] = lambda indices: indices,
 ) -> Tensor:
     """Fills `out` with the likeliest rows down to `depth`, and returns their log-probabilities.
 
-    `target_tokens` has the target's token for each of the drafter's, if their vocabularies differ.
+    `in_target` gives the target's token for each of the drafter's, if their vocabularies differ.
     """
     zero = torch.zeros_like(root)[:, None]
     tokens, parents, logprobs = [root[:, None]], [zero], [zero.float()]
@@ -127,7 +127,7 @@ def grow(
     for level in range(depth := min(depth, plan.depth)):
         first = sum(each.shape[1] for each in tokens)
         sources, indices, own = plan.children(level, expand(frontier).float().log_softmax(-1))
-        tokens.append(indices if target_tokens is None else target_tokens[indices])
+        tokens.append(in_target(indices))
         parents.append(rows.gather(1, sources))
         logprobs.append(own)
         scores.append(above.gather(1, sources) + own)
@@ -144,6 +144,34 @@ def grow(
             torch.cat([frontier.parents, sources + (frontier.tokens.shape[1] - frontier.width)], 1),
             sources,
         )
+    return _likeliest(tokens, parents, logprobs, out)
+
+
+def best_paths(root: Tensor, candidates: Tensor, lattice: Tensor, out: Tree) -> Tensor:
+    """Fills `out` with the likeliest paths through a lattice, and returns as `grow` does.
+
+    `candidates`, ``[B, D, K]``, are each depth's tokens. `lattice`, ``[B, D, K, K]``, has their
+    log-probabilities after each candidate of the depth before, or at the top after the root.
+    A tree holds no more paths of one depth than it has nodes, so a beam that wide loses none.
+    """
+    zero, count = torch.zeros_like(root)[:, None], candidates.shape[2]
+    tokens, parents, logprobs = [root[:, None]], [zero], [zero.float()]
+    ranks, scores, first = zero, logprobs[0], 0  # of the last level's rows
+    for level in range(candidates.shape[1]):
+        own = lattice[:, level].take_along_dim(ranks[..., None], 1)
+        scores, chosen = top((scores[..., None] + own).flatten(1), out.width - 1, root.device)
+        ranks = chosen % count
+        parents.append(first + chosen // count)
+        first += tokens[-1].shape[1]
+        tokens.append(candidates[:, level].gather(1, ranks))
+        logprobs.append(own.flatten(1).gather(1, chosen))
+    return _likeliest(tokens, parents, logprobs, out)
+
+
+def _likeliest(
+    tokens: list[Tensor], parents: list[Tensor], logprobs: list[Tensor], out: Tree
+) -> Tensor:
+    """Prunes a tree that is given level by level."""
     drafted, stated = Tree(torch.cat(tokens, 1), torch.cat(parents, 1)), torch.cat(logprobs, 1)
     kept = Pruned(out, torch.empty_like(out.tokens))
     prune(drafted, stated, nodes=out.width - 1, out=kept)

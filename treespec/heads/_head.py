@@ -1,15 +1,37 @@
-"""What every family of heads provides, and the part that EAGLE-3 and MTP share."""
+"""What every family of heads provides, and the two ways in which they draft."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from treespec.core._best_first import best_first
 from treespec.core._tree import Tree
+from treespec.decode._chains import chain_parents
 from treespec.decode._protocols import State
 from treespec.heads._context import Context, MakeAttention
-from treespec.heads._growth import Expand, Frontier, Plan, grow
+from treespec.heads._growth import Beam, Expand, Frontier, Plan, grow, top
+from treespec.heads._trial import Trial
 from treespec.targets._attention import TreeAttention
+from treespec.targets._models import device_of, text_config
+
+DEEPEST = 255
+RANKS = 16  # in each line of a table
+
+
+class TargetParts(NamedTuple):
+    """All that a head with its own checkpoint needs of its target."""
+
+    config: Any  # of the text
+    embedding: Any
+    unembedding: Any
+    device: torch.device
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, model: Any) -> Self:
+        embedding, last = model.get_input_embeddings(), model.get_output_embeddings()
+        return cls(text_config(model), embedding, last, device_of(model), embedding.weight.dtype)
 
 
 def check_fit(*sizes: tuple[str, Any, Any]) -> None:
@@ -19,25 +41,51 @@ def check_fit(*sizes: tuple[str, Any, Any]) -> None:
             raise ValueError(f"it is for a target whose {what} is {needed}, not {found}")
 
 
+def checked_depth(depth: int, key: str) -> int:
+    if not 1 <= depth <= DEEPEST:
+        raise ValueError(f"its {key} is out of range, as it must draft 1 to {DEEPEST} tokens")
+    return depth
+
+
+def masked_chain(root: Tensor, size: int) -> Tree:
+    """Each root, with rows for masks below it. Only its shape counts."""
+    return Tree(root[:, None].repeat(1, size), chain_parents(torch.full_like(root, size), size))
+
+
 class Text(NamedTuple):
     """Consecutive tokens that the target has read, ``[B, N]``."""
 
-    states: list[Tensor]  # the hidden states that the head reads, [B, N, H] each
+    features: Tensor  # what `Head.project` made of their hidden states, [B, N, C]
+    first: Tensor  # [B]: the first token
     following: Tensor  # the token after each
     positions: Tensor
     chain: Tree  # whose sizes say how many are real
 
 
 class Head(torch.nn.Module):
-    """Weights alone, which calls and threads can share."""
+    """It keeps nothing of a text, so calls and threads can share it."""
 
     reads: tuple[int, ...]  # indices into the target's hidden_states
+    vocabulary: int  # the tokens that it can embed
     depth = 0  # of its deepest draft, or 0 for no limit
     scratch = 0  # the most rows that a draft caches, beyond one for each row with children
     attention: MakeAttention = TreeAttention
     windows: list[int | None]  # for each layer with a cache
     cached: list[tuple[Tensor, Tensor]]  # a row of keys and values for each, [1, KV, 1, D]
     target_tokens: Tensor | None = None  # the target's token for each of its own, if they differ
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.trial = Trial()
+
+    def project(self, states: list[Tensor]) -> Tensor:
+        """Joins the hidden states that it reads. Each token's features depend on its own alone."""
+        return states[0]
+
+    def in_target(self, indices: Tensor) -> Tensor:
+        """The target's tokens for those of its own."""
+        tokens = self.target_tokens
+        return indices if tokens is None else tokens.to(indices.device)[indices]
 
     def read(self, text: Text, context: Context) -> Tensor:
         """Caches the text. Returns, for each of its rows, what a draft after it starts from."""
@@ -50,11 +98,39 @@ class Head(torch.nn.Module):
     def propose(
         self, last: Tensor, state: State, context: Context, plan: Plan, out: Tree
     ) -> Tensor:
-        target_tokens = (
-            None if self.target_tokens is None else self.target_tokens.to(state.root.device)
-        )
         expand = self.expander(last, state, context)
-        return grow(state.root, expand, plan, self.depth or plan.depth, out, target_tokens)
+        return grow(state.root, expand, plan, self.depth or plan.depth, out, self.in_target)
+
+
+class Parallel(Head):
+    """One pass scores every depth."""
+
+    def table(self, last: Tensor, state: State, context: Context, depth: int) -> Tensor:
+        """The logits at each depth, ``[B, depth, V]``."""
+        raise NotImplementedError
+
+    def expander(self, last: Tensor, state: State, context: Context) -> Expand:
+        logits = self.table(last, state, context, self.depth)
+        return lambda frontier: logits[:, frontier.depth, None].expand(-1, frontier.width, -1)
+
+    def propose(
+        self, last: Tensor, state: State, context: Context, plan: Plan, out: Tree
+    ) -> Tensor:
+        if isinstance(plan, Beam):
+            return self.best_tree(last, state, context, plan.depth, out)
+        return super().propose(last, state, context, plan, out)
+
+    def best_tree(
+        self, last: Tensor, state: State, context: Context, depth: int, out: Tree
+    ) -> Tensor:
+        """No score depends on the parent, so the likeliest paths come straight from the table."""
+        logits = self.table(last, state, context, depth)
+        logprobs, indices = top(logits.float().log_softmax(-1), RANKS, state.root.device)
+        tokens = self.in_target(indices)
+        best_first(tokens, logprobs, state.root, nodes=out.width - 1, out=out)
+        lines = (out.depths - 1).clamp_(min=0)[..., None]
+        is_own = tokens.take_along_dim(lines, 1) == out.tokens[..., None]
+        return logprobs.take_along_dim(lines, 1).where(is_own, -torch.inf).amax(-1)
 
 
 class Autoregressive(Head):
@@ -62,9 +138,6 @@ class Autoregressive(Head):
 
     In the cache that state is the target's. Below the root it is the parent row's own.
     """
-
-    def project(self, states: list[Tensor]) -> Tensor:
-        raise NotImplementedError
 
     def forward(
         self, hidden: Tensor, tokens: Tensor, positions: Tensor, mask: Any, cache: Any
@@ -76,7 +149,7 @@ class Autoregressive(Head):
 
     def read(self, text: Text, context: Context) -> Tensor:
         with context.during(text.chain, text.chain.width) as mask:
-            inputs = self.project(text.states), text.following, text.positions + 1
+            inputs = text.features, text.following, text.positions + 1
             return self.forward(*inputs, mask, context.attention)
 
     def expander(self, last: Tensor, state: State, context: Context) -> Expand:

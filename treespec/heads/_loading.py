@@ -1,22 +1,40 @@
-"""Telling a checkpoint's family, and building its head."""
+"""Building the head that a checkpoint holds, and reading a lookup table that lies beside it."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.utils.hub import cached_file
 
+from treespec.drafters._drafters import Merged
 from treespec.heads import _gemma4
-from treespec.heads._checkpoint import Checkpoint, Settings
+from treespec.heads._checkpoint import Checkpoint
+from treespec.heads._description import Description, check_config, describe
 from treespec.heads._dflash import DFlash
+from treespec.heads._dflash2 import DFlash2
+from treespec.heads._domino import Domino
 from treespec.heads._dspark import DSpark
 from treespec.heads._eagle3 import Eagle3
-from treespec.heads._head import Head
+from treespec.heads._head import Head, TargetParts
+from treespec.heads._peagle import PEagle
+from treespec.heads._settings import Settings
+from treespec.heads._trained import MASK_TOKEN, Trained
+from treespec.heads._xpress import XPress
 from treespec.targets._models import device_of
+from treespec.targets._transformers import BeforeFinalNorm, hidden_state_options
 
-FAMILIES: dict[str, Any] = {"eagle3": Eagle3, "dflash": DFlash, "dspark": DSpark}
+TABLE_FILE = "lookup.safetensors"
+FAMILIES: dict[str, type[Trained]] = {
+    "eagle3": Eagle3,
+    "peagle": PEagle,
+    "dflash": DFlash,
+    "dflash2": DFlash2,
+    "domino": Domino,
+    "dspark": DSpark,
+    "xpress": XPress,
+}
 
 
 @contextmanager
@@ -27,53 +45,89 @@ def naming(name: str) -> Iterator[None]:
         raise ValueError(f"cannot draft with {name}: {error}") from error.__cause__
 
 
-def load_head(name: str, model: Any) -> Head:
-    checkpoint = Checkpoint(name)
-    settings = checkpoint.settings()
-    if settings.get("model_type", str, None) in _gemma4.MODEL_TYPES:
+def has_head(checkpoint: Checkpoint) -> bool:
+    """A folder from `treespec train --no-head` has a table alone."""
+    return bool(checkpoint.file("config.json") or not checkpoint.file(TABLE_FILE))
+
+
+def load_head(checkpoint: Checkpoint, model: Any) -> Head:
+    if checkpoint.config().get("model_type") in _gemma4.MODEL_TYPES:
         assistant: Any = AutoModelForCausalLM.from_pretrained(
-            name, dtype=model.dtype, trust_remote_code=False
+            checkpoint.location,
+            revision=checkpoint.revision,
+            subfolder=checkpoint.subfolder,
+            dtype=model.dtype,
+            trust_remote_code=False,
         )
         return _gemma4.Gemma4Assistant(assistant.to(device_of(model)), model)
-    return _trained_head(settings, checkpoint.tensors, model)
+    head = build(read_head(checkpoint, TargetParts.of(model)))
+    if any(isinstance(each, BeforeFinalNorm) for each in head.reads):
+        _check_state_before_norm(model)
+    return head
 
 
-def head_of(assistant: Any, model: Any) -> Head | None:
-    """The head that one of transformers' `assistant_model`s is, if it is one."""
+def is_head(assistant: Any) -> bool:
+    """Whether one of transformers' `assistant_model`s reads the target's hidden states."""
     kind = getattr(getattr(assistant, "config", None), "model_type", None)
-    if kind in _gemma4.MODEL_TYPES:
+    return kind in (*_gemma4.MODEL_TYPES, "muse_glimmer_assistant")
+
+
+def head_of(assistant: Any, model: Any) -> Head:
+    if assistant.config.model_type in _gemma4.MODEL_TYPES:
         return _gemma4.Gemma4Assistant(assistant, model)
-    if kind == "muse_glimmer_assistant":
-        return _trained_head(Settings(assistant.config.to_diff_dict()), assistant.state_dict, model)
-    return None
+    settings = Settings(assistant.config.to_diff_dict())
+    return build(describe(settings, assistant.state_dict(), TargetParts.of(model)))
 
 
-def _trained_head(settings: Settings, tensors: Callable[[], dict[str, Tensor]], model: Any) -> Head:
-    """The tensors come last, so that a head for another target is not downloaded."""
-    if settings.get("model_type", str, None) == "muse_glimmer_assistant":  # It leaves that out.
-        settings.values.setdefault("vocab_size", model.config.get_text_config().vocab_size)
+def read_head(checkpoint: Checkpoint, target: TargetParts) -> Description:
+    settings = Settings(checkpoint.config())
+    check_config(settings, target)
+    if checkpoint.file("adapter_config.json"):
+        raise ValueError("it has an adapter_config.json: merge that adapter into the head first")
+    mask = checkpoint.mask_embedding(settings.first(MASK_TOKEN, int, None))
+    return describe(settings, checkpoint.tensors() | mask, target)
+
+
+def build(description: Description) -> Trained:
     try:
-        head = family_of(settings)(settings, model)
+        head = FAMILIES[description.family](description)
     except (LookupError, ArithmeticError, TypeError, RuntimeError) as error:
         raise ValueError(f"no layer can be built from its config ({error!r})") from error
-    dtype = model.get_input_embeddings().weight.dtype
-    head.take(tensors(), torch.empty(0, dtype=dtype, device=device_of(model)))
-    return head  # type: ignore[no-any-return]
+    target = description.target
+    head.take(description.tensors, torch.empty(0, dtype=target.dtype, device=target.device))
+    return head
 
 
-def family_of(settings: Settings) -> Any:
-    if (kind := settings.get("speculators_model_type", str, None)) is not None:
-        if kind not in FAMILIES:
-            raise ValueError(f"its type is {kind!r}, and treespec has {', '.join(FAMILIES)}")
-        return FAMILIES[kind]
-    if "dflash_config" in settings or "target_layer_ids" in settings:
-        return DSpark if "markov_rank" in settings else DFlash
-    if (
-        "draft_vocab_size" in settings
-        or "eagle3" in str(settings.values.get("architectures")).lower()
-    ):
-        return Eagle3
-    raise ValueError(
-        "its config is not that of an EAGLE-3, DFlash or DSpark head. To draft with a smaller "
-        "model, load it and pass it as assistant_model="
-    )
+def _check_state_before_norm(model: Any) -> None:
+    """Some models, and older versions of transformers, ignore the request for it."""
+    token = torch.ones(1, 1, dtype=torch.long, device=device_of(model))
+    with torch.random.fork_rng([]):
+        normed, wanted = (
+            model(token, use_cache=False, **hidden_state_options([last])).hidden_states[-1]
+            for last in (-1, BeforeFinalNorm(-1))
+        )
+    if torch.equal(normed, wanted):
+        raise ValueError(
+            "it reads the last layer's output before the final norm, which this version of "
+            f"transformers does not give for a {type(model).__name__}"
+        )
+
+
+def read_table(checkpoint: Checkpoint, model_name: str, vocabulary: int) -> Merged | None:
+    if (path := checkpoint.file(TABLE_FILE)) is None:
+        return None
+    table = Merged.load(path, _tokenizer_of(model_name))
+    if (last := table._last_token) >= vocabulary:
+        raise ValueError(
+            f"its table has the token {last}, so it is not for this tokenizer of {vocabulary}"
+        )
+    return table
+
+
+def _tokenizer_of(model_name: str) -> Any:
+    """The one that was saved with the model, if that is on this machine."""
+    with suppress(OSError, ValueError, ImportError):
+        if cached_file(model_name, "tokenizer_config.json", local_files_only=True):
+            options = {"local_files_only": True, "trust_remote_code": False}
+            return AutoTokenizer.from_pretrained(model_name, **options)
+    return None

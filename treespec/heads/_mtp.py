@@ -9,6 +9,7 @@ from transformers import DynamicCache, __version__
 from transformers.modeling_layers import MtpLayer, MtpModel
 
 from treespec.heads._head import Autoregressive
+from treespec.heads._origin import origin_of
 from treespec.targets._models import device_of
 from treespec.targets._transformers import expect_no_use_for
 
@@ -18,10 +19,10 @@ class Mtp(Autoregressive):
 
     reads = (-1,)
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, revision: str | None, subfolder: str | None) -> None:
         super().__init__()
-        mtp = _load(model)
-        config, self.layer = mtp.config, mtp.layers[0]
+        mtp = _load(model, revision, subfolder)
+        config, self.layer, self.vocabulary = mtp.config, mtp.layers[0], mtp.config.vocab_size
         kind = (getattr(config, "layer_types", None) or ["full_attention"])[0]
         plain = type(self.layer) is MtpLayer and mtp.use_post_norm and mtp.rotary_emb is not None
         if not plain or kind not in ("full_attention", "sliding_attention"):
@@ -40,9 +41,6 @@ class Mtp(Autoregressive):
         first: Any = cache.layers[0]
         self.cached = [(first.keys, first.values)]
 
-    def project(self, states: list[Tensor]) -> Tensor:
-        return states[0]
-
     def forward(
         self, hidden: Tensor, tokens: Tensor, positions: Tensor, mask: Any, cache: Any
     ) -> Tensor:
@@ -59,7 +57,7 @@ class Mtp(Autoregressive):
         return logits
 
 
-def _load(model: Any) -> Any:
+def _load(model: Any, revision: str | None, subfolder: str | None) -> Any:
     """transformers finds the layer's tensors in the model's own checkpoint."""
     stand_in = copy.copy(model)
     stand_in.config = copy.deepcopy(model.config)
@@ -70,6 +68,7 @@ def _load(model: Any) -> Any:
         raise ValueError(f"this {config.model_type} model has no MTP layers")
     if not model.config.name_or_path:
         raise ValueError("MTP layers are read from a checkpoint, and this model came from none")
+    stand_in.config.name_or_path = origin_of(model, revision, subfolder)
     stand_in.config.dtype = model.dtype
     # transformers knows the layer's number only for the sizes of model that were published.
     expect_no_use_for(stand_in, rf"model\.layers\.{config.num_hidden_layers}\.")

@@ -74,7 +74,10 @@ class Call:
             steps.kernels = self.kernels
             if steps.uncached:
                 steps.lend_cache()
-        self.head = options.drafter._head if type(options.drafter) is HeadDrafter else None
+        self.head = None
+        if type(options.drafter) is HeadDrafter:
+            options.drafter._follow(self.model)  # An engine's model may change between requests.
+            self.head = options.drafter._head
         if is_batch_drafter(options.drafter) or isinstance(options.drafter, DraftsMaker):
             steps.layers = tuple(options.drafter.layers)
         self.watch, options.stats.method, options.stats.reason = Stopwatch(options.stats), "", ""

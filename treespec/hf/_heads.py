@@ -3,14 +3,12 @@
 import copy
 import os
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
+from functools import partial
+from threading import Lock
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoTokenizer
-from transformers.utils.hub import cached_file
 
 from treespec.core._accepted import Accepted
 from treespec.core._topology import Topology
@@ -26,28 +24,37 @@ from treespec.drafters._drafters import Merged
 from treespec.drafters._protocol import Drafter
 from treespec.heads._checkpoint import Checkpoint
 from treespec.heads._drafting import HeadDrafts
-from treespec.heads._head import Head
-from treespec.heads._loading import head_of, load_head, naming
+from treespec.heads._head import Head, TargetParts
+from treespec.heads._loading import has_head, head_of, is_head, load_head, naming, read_table
 from treespec.heads._mtp import Mtp
 from treespec.targets._attention import OwnAttention
 from treespec.targets._hooks import muted
-from treespec.targets._models import Obstacle, device_of, text_config
+from treespec.targets._models import Obstacle, text_config
 from treespec.targets._records import record_of
 from treespec.targets._wrappers import unwrapped
 from treespec.targets.exactness._method import attention_for_drafting
 
-TABLE_FILE = "lookup.safetensors"
+_reloading = Lock()
 
 
 def load_drafter(
-    name_or_folder: str | os.PathLike[str], model: Any, *, lookup: bool | Drafter = True
+    name_or_folder: str | os.PathLike[str],
+    model: Any,
+    *,
+    lookup: bool | Drafter = True,
+    revision: str | None = None,
+    subfolder: str | None = None,
 ) -> "HeadDrafter | Drafter":
-    """Loads a folder from `train`, an EAGLE-3, DFlash or DSpark head, or a Gemma 4 assistant.
+    """Loads a folder from `train`, a head of the EAGLE-3 or DFlash kind, or a Gemma 4 assistant.
 
-    The name "mtp" stands for the model's own MTP layers. With `lookup`, each call's trees also hold
-    the guesses of the folder's primed table or a new `Merged`, or of the drafter that is given. A
-    head or table that does not fit the model is a ValueError. No code from the checkpoint is run.
+    A name on the Hub may be ``owner/name@revision``, and "mtp" stands for the model's own MTP
+    layers. With `lookup`, each call's trees also hold the guesses of the folder's primed table or a
+    new `Merged`, or of the drafter that is given. A head or table that does not fit the model is a
+    ValueError. No code from the checkpoint is run.
     """
+    for keyword, value in ("revision", revision), ("subfolder", subfolder):
+        if not isinstance(value, str | None):
+            raise TypeError(f"{keyword} must be a string, got {value!r:.60}")
     if not isinstance(name_or_folder, str | os.PathLike):
         raise TypeError(f"a head's name must be a string or a path, got {name_or_folder!r:.60}")
     if not hasattr(model := unwrapped(model), "get_input_embeddings"):
@@ -56,48 +63,37 @@ def load_drafter(
     if not (has_start or isinstance(lookup, bool)):
         raise TypeError(f"lookup must be True, False or a drafter, got {lookup!r:.60}")
     name = os.fspath(name_or_folder)
-    with naming(name), torch.inference_mode(False), torch.no_grad(), muted(model):
-        if name_or_folder == "mtp":
-            head: Head = Mtp(model)  # Its layer is of the target's kind.
-            try:
-                head.attention = attention_for_drafting(model)
-            except Obstacle:  # It may be about the target's other layers.
-                head.attention = OwnAttention
-        else:
-            checkpoint = Checkpoint(os.path.expanduser(name))
-            table_file = checkpoint.file(TABLE_FILE)
-            if table_file and lookup is True:
-                lookup = read_table(table_file, model)
-            if table_file and not checkpoint.file("config.json"):
-                if isinstance(lookup, bool):
-                    raise ValueError("it has a lookup table and no head, so lookup cannot be False")
-                return lookup
-            head = load_head(checkpoint.name, model)
-    return HeadDrafter(head, model, lookup)
+    if name_or_folder == "mtp":
+        return HeadDrafter(name, partial(_load_mtp, revision, subfolder), model, lookup)
+    with naming(name):
+        checkpoint = Checkpoint(name, revision, subfolder)
+        is_table_alone = not has_head(checkpoint)
+        if lookup is True:
+            lookup = table_for(checkpoint, model) or True
+        if is_table_alone:
+            if isinstance(lookup, bool):
+                raise ValueError("it has a lookup table and no head, so lookup cannot be False")
+            return lookup
+    return HeadDrafter(name, partial(load_head, checkpoint), model, lookup)
 
 
-def read_table(path: Path, model: Any) -> Merged:
-    table, vocabulary = Merged.load(path, _tokenizer_of(model)), text_config(model).vocab_size
-    if (last := table._last_token) >= vocabulary:
-        raise ValueError(
-            f"its table has the token {last}, so it is not for this tokenizer of {vocabulary}"
-        )
-    return table
+def table_for(checkpoint: Checkpoint, model: Any) -> Merged | None:
+    return read_table(checkpoint, model.name_or_path, text_config(model).vocab_size)
 
 
-def _tokenizer_of(model: Any) -> Any:
-    """The one that was saved with the model, if that is on this machine."""
-    with suppress(OSError, ValueError, ImportError):
-        if cached_file(model.name_or_path, "tokenizer_config.json", local_files_only=True):
-            options = {"local_files_only": True, "trust_remote_code": False}
-            return AutoTokenizer.from_pretrained(model.name_or_path, **options)
-    return None
+def _load_mtp(revision: str | None, subfolder: str | None, model: Any) -> Head:
+    head = Mtp(model, revision, subfolder)  # Its layer is of the target's kind.
+    try:
+        head.attention = attention_for_drafting(model)
+    except Obstacle:  # It may be about the target's other layers.
+        head.attention = OwnAttention
+    return head
 
 
 def named_drafter(name: str | os.PathLike[str], model: Any) -> "HeadDrafter | Drafter":
     """A model keeps the last head that was named for it."""
     record = record_of(model)
-    key = name, os.path.abspath(name), _fingerprint(model)
+    key = name, os.path.abspath(name), text_config(model).vocab_size
     if (named := record.named_head) is None or named[0] != key:
         record.named_head = None  # Two heads may not fit.
         named = record.named_head = key, load_drafter(name, model)
@@ -106,13 +102,14 @@ def named_drafter(name: str | os.PathLike[str], model: Any) -> "HeadDrafter | Dr
 
 def assistant_drafter(assistant: Any, model: Any) -> "HeadDrafter | None":
     """None for an assistant that is a model of its own, and no head."""
-    with naming(type(assistant).__name__):
-        head = head_of(unwrapped(assistant), model)
-    return None if head is None else HeadDrafter(head, model, True)
+    if not is_head(assistant := unwrapped(assistant)):
+        return None
+    return HeadDrafter(type(assistant).__name__, partial(head_of, assistant), model, True)
 
 
 def _fingerprint(model: Any) -> tuple[Any, ...]:
-    return model.get_input_embeddings(), device_of(model), model.dtype
+    """What a head borrows from its target, or was fitted to."""
+    return *TargetParts.of(model)[1:], text_config(model).vocab_size, model.dtype
 
 
 class HeadDrafter:
@@ -121,9 +118,25 @@ class HeadDrafter:
     It is also a `BatchDrafter`, for one call at a time, should you wrap it in your own.
     """
 
-    def __init__(self, head: Head, model: Any, lookup: bool | Drafter) -> None:
-        self._head, self._lookup, self._target = head, lookup, _fingerprint(model)
+    def __init__(
+        self, name: str, load: Callable[[Any], Head], model: Any, lookup: bool | Drafter
+    ) -> None:
+        # The config stands for the model, which a drafter must not keep alive.
+        self._name, self._load, self._lookup, self._config = name, load, lookup, model.config
+        self._target: tuple[Any, ...] = ()
         self._accounts = HeadAccounts()
+        self._follow(model)
+
+    def _follow(self, model: Any) -> None:
+        """Loads the head again if the model has changed in a way that concerns it."""
+        with _reloading:
+            if (target := _fingerprint(model)) == self._target:
+                return
+            if model.config is not self._config:
+                raise ValueError("this head was loaded for another model: call load_drafter again")
+            with naming(self._name), torch.inference_mode(False), torch.no_grad(), muted(model):
+                self._head, self._target = self._load(model), target
+            self._head.trial.name = f"the head {self._name}"
 
     def _for_copy(self, memo: dict[int, Any]) -> "HeadDrafter":
         """For a deep copy of the target, some of whose layers a head shares."""
@@ -152,12 +165,6 @@ class HeadDrafter:
 
     def commit(self, tree: Tree, accepted: Accepted, output: Output, state: State) -> None:
         self._wrapped.commit(tree, accepted, output, state)
-
-    def _check_target(self, model: Any) -> None:
-        if _fingerprint(model) != self._target:
-            raise ValueError(
-                "this head was loaded for another model, device or dtype: call load_drafter again"
-            )
 
     def _drafts(
         self,

@@ -106,10 +106,11 @@ def _choose_drafter(
     if assistant is not None or not (shape is None or is_name or type(drafter) is HeadDrafter):
         raise ValueError("assistant_model and shape choose a drafter, so they cannot come with one")
     if is_name:
-        found = named_drafter(drafter, model)
-        return found._variant(shape) if shape is not None and type(found) is Merged else found
+        drafter = named_drafter(drafter, model)
+        if shape is not None and type(drafter) is Merged:
+            return drafter._variant(shape)
     if isinstance(drafter, HeadDrafter):
-        drafter._check_target(model)
+        drafter._follow(model)
     has_start = callable(getattr(drafter, "start", None))
     if isinstance(drafter, type) or not (has_start or is_batch_drafter(drafter)):
         raise TypeError(

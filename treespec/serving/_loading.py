@@ -1,13 +1,12 @@
 """Loading a model to serve, by the names that transformers' own server takes."""
 
-from os.path import expanduser
 from typing import Any
 
 from transformers.cli.serving.model_manager import ModelLoader
 
 from treespec import drafters, hf
 from treespec.heads._checkpoint import Checkpoint
-from treespec.hf._heads import TABLE_FILE, read_table
+from treespec.hf._heads import table_for
 
 
 def load(
@@ -19,10 +18,7 @@ def load(
     except (OSError, ValueError) as error:
         raise ValueError(f"cannot load the model {name}: {error}") from error
     lookup = drafters.Merged() if learns else None
-    if learns and head is not None and head != "mtp":
-        table_file = Checkpoint(expanduser(head)).file(TABLE_FILE)
-        lookup = (
-            read_table(table_file, model)._variant(keeps_learning=True) if table_file else lookup
-        )
+    if learns and head not in (None, "mtp") and (table := table_for(Checkpoint(str(head)), model)):
+        lookup = table._variant(keeps_learning=True)
     drafter = lookup if head is None else hf.load_drafter(head, model, lookup=lookup or True)
     return model, processor, drafter

@@ -26,10 +26,19 @@ def any_cache(inputs: dict[str, Any]) -> Any:
     return next((inputs[name] for name in ALL_CACHE_NAMES if name in inputs), None)
 
 
+class BeforeFinalNorm(int):
+    """The index of the last hidden state, for a drafter that reads it before the final norm."""
+
+
 def hidden_state_options(layers: Sequence[int]) -> dict[str, Any]:
     """Older versions count a list of layers in another way, so they are asked for all."""
+    if not layers:
+        return {}
     selects = hasattr(output_capturing, "selected_hidden_states")
-    return {"output_hidden_states": list(layers) if selects else True} if layers else {}
+    options: dict[str, Any] = {"output_hidden_states": [*map(int, layers)] if selects else True}
+    if any(isinstance(each, BeforeFinalNorm) for each in layers):
+        options["tie_last_hidden_states"] = False
+    return options
 
 
 def attention_name(config: Any) -> str:

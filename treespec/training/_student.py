@@ -5,9 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treespec.heads._checkpoint import Checkpoint, Settings
-from treespec.heads._eagle3 import IDS, Eagle3
-from treespec.heads._loading import family_of, naming
+from treespec.heads._checkpoint import Checkpoint
+from treespec.heads._description import EAGLE_IDS, Description, describe
+from treespec.heads._eagle3 import Eagle3
+from treespec.heads._head import TargetParts
+from treespec.heads._loading import naming, read_head
+from treespec.heads._settings import Settings
 from treespec.targets._models import device_of, position_limit, text_config
 
 FROZEN = "lm_head.", "embed_tokens."
@@ -42,17 +45,15 @@ class Student:
         self._model, self.device = model, device_of(model)
         self.unembedding, like = _unembedding(model), torch.empty(0, device=self.device)
         self.fixed_tokens: Tensor | None = None  # the vocabulary, if its last layer is its own
-        self.is_new = start_from is None
+        self.is_new, target = start_from is None, TargetParts.of(model)
         if start_from is None:
-            self.head = Eagle3(Settings(_new_config(model)), model)
+            self.head = Eagle3(describe(Settings(_new_config(model)), {}, target))
             self.head.take(self._first_weights(), like.float())
         else:
             with naming(start_from):
-                settings = (checkpoint := Checkpoint(start_from)).settings()
-                if family_of(settings) is not Eagle3:
-                    raise ValueError("only an EAGLE-3 head can be trained further")
-                self.head = Eagle3(settings, model)
-                self.head.take(checkpoint.tensors(), like.float())
+                _check_trainable(description := read_head(Checkpoint(start_from), target))
+                self.head = Eagle3(description)
+                self.head.take(description.tensors, like.float())
             self._take_own_last_layer()
         self.weights = {n: w for n, w in self.head.named_parameters() if not n.startswith(FROZEN)}
         for weight in self.weights.values():
@@ -126,11 +127,26 @@ class Student:
             "dtype": "bfloat16",
             "draft_vocab_size": len(tokens),
             "tie_word_embeddings": False,
-            IDS: list(head.reads),
+            EAGLE_IDS: [*map(int, head.reads)],
             **head.switches,
             "transformer_layer_config": layer | {"tie_word_embeddings": False},
         }
         return config, tensors
+
+
+def _check_trainable(description: Description) -> None:
+    """The head is saved in `speculators`' layout, which has no place for these."""
+    if description.family != "eagle3":
+        raise ValueError("only an EAGLE-3 head can be trained further")
+    width, rotary = description.target.config.hidden_size, description.rotary
+    traits = {
+        "another width than its target's": description.layer.hidden_size != width,
+        "a partial rotary embedding": rotary.turned != rotary.size,
+        "later layers that read the token": "layers.1.hidden_norm.weight" in description.tensors,
+    }
+    for trait, is_present in traits.items():
+        if is_present:
+            raise ValueError(f"a head with {trait} cannot be trained further")
 
 
 def _new_config(model: Any) -> dict[str, Any]:
@@ -156,8 +172,9 @@ def _new_config(model: Any) -> dict[str, Any]:
     reads = [last // 2, 3 * last // 4, last - 1]
     reads = sorted({*reads, *range(max(0, last - 3), last)} if len({*reads}) < 3 else reads)[-3:]
     return {
+        "speculators_model_type": "eagle3",
         "transformer_layer_config": layer,
-        IDS: reads,
+        EAGLE_IDS: reads,
         "norm_before_residual": True,
         "fc_norm": True,
     }

@@ -39,7 +39,7 @@ def run(options: Namespace) -> int:
     check_writable(outputs, inputs=[options.prompts])
     figure = options.plot and new_figure(options.plot, 6.4, 3)
     model, tokenizer, drafting = _models.load(options)
-    from treespec.cli._bench._measure import measure, stock, trees
+    from treespec.cli._bench._measure import accepted_depths, measure, stock, trees
 
     for prompt in prompts:
         check_fits(prompt, model, tokenizer, options)
@@ -50,6 +50,11 @@ def run(options: Namespace) -> int:
     runs = measure(sides, batches, tokenizer, options.max_new_tokens, options.raw, theirs)
     setup = describe(model, options)
     print(f"{setup['model']}, {setup['dtype']}, on {setup['device']}\n\n{_report.table(runs)}")
+    if options.drafter:
+        inputs = (_models.encode(tokenizer, [each.chat], options.raw) for each in prompts)
+        depths = accepted_depths(model, options.drafter, inputs, options.max_new_tokens)
+        setup["acceptance"] = _report.acceptance(*depths)
+        print(f"\n{_report.acceptance_table(setup['acceptance'])}")
 
     files = {}
     if options.save:

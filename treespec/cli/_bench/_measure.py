@@ -1,9 +1,10 @@
 """Decoding each prompt greedily on every side, in an order that rotates."""
 
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from itertools import pairwise
 from time import perf_counter
 from typing import Any
 
@@ -13,9 +14,12 @@ from treespec import hf
 from treespec.cli._bench._prompts import Prompt
 from treespec.cli._bench._report import PLAIN, Run
 from treespec.cli._models import encode
+from treespec.core._shape import TreeShape
+from treespec.hf._heads import HeadDrafter, named_drafter
 
 # The fastest of five settings on the built-in prompts.
 LOOKUP = {"prompt_lookup_num_tokens": 11, "max_matching_ngram_size": 3}
+DEEPEST = 6  # of the depths whose acceptance is measured
 WARM_UP = "Say this twice: one, two, three, four, five, six."
 
 # It takes the inputs, a Stats to fill if it can, and `generate`'s options.
@@ -97,6 +101,33 @@ def measure(
                         chat.append({"role": "assistant", "content": text})
                         chat.append({"role": "user", "content": message})
     return runs
+
+
+def accepted_depths(
+    model: Any, drafter: str, inputs: Iterable[Any], new_tokens: int
+) -> tuple[int, list[int]]:
+    """With a chain from a head alone: its depth, and how much of it each step accepted."""
+    loaded = named_drafter(drafter, model)
+    depth = min(DEEPEST, loaded._head.depth or DEEPEST) if type(loaded) is HeadDrafter else DEEPEST
+    side, accepted = trees(model, drafter=drafter, shape=TreeShape([1] * depth)), []
+    for own in inputs:
+        side(own, stats := hf.Stats(), streamer=(steps := StepEnds(stats)), **_greedy(new_tokens))
+        # The limit or an end token may have cut the last step short.
+        accepted += [end - start - 1 for start, end in pairwise([*steps.tokens.values()][1:-1])]
+    return depth, accepted
+
+
+class StepEnds:
+    """A streamer that notes how many tokens there were after each pass."""
+
+    def __init__(self, stats: hf.Stats) -> None:
+        self.stats, self.tokens = stats, dict[int, int]()
+
+    def put(self, tokens: Any) -> None:
+        self.tokens[self.stats.passes] = self.stats.tokens
+
+    def end(self) -> None:
+        pass
 
 
 def _timed(side: Side, inputs: Any, new_tokens: int) -> tuple[list[list[int]], dict[str, Any]]:

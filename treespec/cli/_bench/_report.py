@@ -1,6 +1,7 @@
 """The runs' figures by category, as a table and as a plot."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -71,6 +72,23 @@ def table(runs: list[Run]) -> str:
         lines[-1] += f" From the first token on: {', '.join(decoding)}."
     reasons = {run.stats["reason"] for run in runs if run.stats.get("reason")}
     return "\n".join(lines + [f"Not every step had a tree: {each}." for each in sorted(reasons)])
+
+
+def acceptance(depth: int, accepted: list[int]) -> list[dict[str, int]]:
+    """For each depth, the steps that reached it, and those that accepted its token."""
+    reached = [sum(each >= least for each in accepted) for least in range(depth + 1)]
+    return [{"reached": before, "accepted": after} for before, after in pairwise(reached)]
+
+
+def acceptance_table(depths: list[dict[str, int]]) -> str:
+    met = [each for each in depths if each["reached"]]
+    rows = {
+        "depth": range(1, 1 + len(met)),
+        "accepted": [f"{each['accepted'] / each['reached']:.0%}" for each in met],
+        "of steps": [each["reached"] for each in met],
+    }
+    lines = [f"{name:8}" + "".join(f"{cell:>7}" for cell in row) for name, row in rows.items()]
+    return "\n".join(["Acceptance by depth of the drafter's own best guess:", *lines])
 
 
 def draw(figure: Any, runs: list[Run]) -> Any:

@@ -1,0 +1,77 @@
+"""Finding the checkpoint that a model came from. transformers keeps no revision or subfolder."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import constants
+from huggingface_hub.file_download import repo_folder_name
+from safetensors import safe_open
+from torch import Tensor
+
+from treespec.heads._checkpoint import Checkpoint
+
+INDEX = "model.safetensors.index.json"
+Sample = tuple[float, ...]  # a tensor's first values
+
+
+def origin_of(model: Any, revision: str | None, subfolder: str | None) -> str:
+    """Of the checkpoints on this machine under the model's name, the one with its weights."""
+    name: str = model.config.name_or_path
+    if revision or subfolder:
+        checkpoint = Checkpoint(name, revision, subfolder)
+        path = checkpoint.file(INDEX) or checkpoint.file("model.safetensors")
+        if path is None:
+            raise ValueError(f"{name} has no safetensors at that revision or in that subfolder")
+        for shard in _shards(path.parent):
+            checkpoint.file(shard.name)
+        return str(path.parent)
+    folders = _folders(name)
+    if len(folders) < 2:
+        return str(folders[0]) if folders else name
+    own = {_sample(each, model.dtype) for each in model.parameters() if _is_readable(each)}
+    samples = {folder: _samples(folder, model.dtype) for folder in folders}
+    counts = {folder: len(own & each) for folder, each in samples.items()}
+    best = [folder for folder in folders if counts[folder] == max(counts.values())]
+    if any(samples[each] != samples[best[0]] for each in best):
+        raise ValueError(
+            f"the model may have come from {best[0]} or from {best[-1]}. Say which, with "
+            'load_drafter("mtp", model, revision=..., subfolder=...)'
+        )
+    return str(best[0])
+
+
+def _folders(name: str) -> list[Path]:
+    tops = [Path(name)]
+    if not tops[0].is_dir():
+        cached = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"))
+        tops = sorted(cached.glob("snapshots/*"))
+    patterns = "config.json", "*/config.json", "*/*/config.json"
+    folders = [file.parent for top in tops for each in patterns for file in sorted(top.glob(each))]
+    return [each for each in folders if all(shard.is_file() for shard in _shards(each))]
+
+
+def _shards(folder: Path) -> list[Path]:
+    if (folder / "model.safetensors").exists() or not (folder / INDEX).exists():
+        return [folder / "model.safetensors"]
+    names = json.loads((folder / INDEX).read_bytes())["weight_map"].values()
+    return [folder / each for each in sorted(set(names))]
+
+
+def _samples(folder: Path, dtype: torch.dtype) -> set[Sample]:
+    """Values are compared, and not names, since loading renames tensors."""
+    found = set()
+    for shard in _shards(folder):
+        with safe_open(shard, "pt") as file:
+            parts = (file.get_slice(name) for name in file.keys())  # noqa: SIM118
+            found |= {_sample(each[:1], dtype) for each in parts if each.get_shape()}
+    return found
+
+
+def _is_readable(weight: Tensor) -> bool:
+    return type(weight.data) is Tensor and weight.ndim > 0 and not weight.is_meta
+
+
+def _sample(tensor: Tensor, dtype: torch.dtype) -> Sample:
+    return tuple(tensor[:1].flatten()[:16].to(dtype).tolist())

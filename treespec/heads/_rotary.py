@@ -1,0 +1,97 @@
+"""A head's rotary embedding, in the one form that Llama's layers and our kernels apply.
+
+They turn each dimension together with the one half a head further on. Other pairings, and a partial
+rotation, become that form when the rows of the query and key weights are put in another order.
+"""
+
+import re
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import LlamaConfig
+from transformers.models.llama import modeling_llama as llama
+
+from treespec.heads._settings import Settings
+
+SCALING_KEYS = {
+    "attention_factor",
+    "beta_fast",
+    "beta_slow",
+    "factor",
+    "high_freq_factor",
+    "long_factor",
+    "low_freq_factor",
+    "mscale",
+    "mscale_all_dim",
+    "original_max_position_embeddings",
+    "short_factor",
+    "truncate",
+}
+ROTATED = re.compile(r"layers\.\d+\.self_attn\.[qk]_(proj|norm)\.")
+
+
+class Rotary(nn.Module):
+    def __init__(self, settings: Settings, size: int) -> None:
+        """`size` is that of an attention head."""
+        super().__init__()
+        parameters, share = _parameters(settings)
+        self.size, self.turned = size, int(size * min(share, 2))
+        if size % 2 or self.turned % 2 or not 0 < self.turned <= size:
+            raise ValueError(f"its rotary embedding cannot turn {self.turned} of {size} dimensions")
+        self.pairs_halves = settings.first(("rope_is_neox_style", "is_neox_style"), bool, True)
+        longest = settings.get("max_position_embeddings", int, 2048)
+        try:
+            config = LlamaConfig(
+                hidden_size=self.turned,
+                num_attention_heads=1,
+                rope_parameters=parameters,
+                max_position_embeddings=longest,
+            )
+            self.angles = llama.LlamaRotaryEmbedding(config)
+        except Exception as error:  # transformers' validation has error classes of its own.
+            raise ValueError(f"its rotary embedding {parameters} fails: {error!r:.200}") from error
+
+    def forward(self, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        cos, sin = self.angles(hidden, positions)
+        if self.turned < self.size:  # The other dimensions turn by an angle of 0.
+            padding = 0, (self.size - self.turned) // 2
+            cos, sin = (
+                nn.functional.pad(each.unflatten(-1, (2, -1)), padding, value=value).flatten(-2)
+                for each, value in ((cos, 1), (sin, 0))
+            )
+        return cos, sin
+
+    def reordered(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        if self.pairs_halves and self.turned == self.size:
+            return tensors
+        turned, still = torch.arange(self.turned), torch.arange(self.turned, self.size)
+        pairs = turned.view(2, -1) if self.pairs_halves else turned.view(-1, 2).T
+        order = torch.cat([pairs, still.view(2, len(still) // 2)], 1).flatten()
+        return tensors | {
+            name: each.unflatten(0, (-1, self.size))[:, order].flatten(0, 1)
+            for name, each in tensors.items()
+            if ROTATED.match(name)
+        }
+
+
+def _parameters(settings: Settings) -> tuple[dict[str, Any], float]:
+    """transformers' `rope_parameters`, and the share of the dimensions that turn."""
+    given = settings.first(("rope_scaling", "rope_parameters"), dict, {})
+    if "speculators_model_type" in settings:  # It gives all layers the windows' rotation.
+        given = given.get("sliding_attention", given)
+    own = Settings(given if isinstance(given, dict) else {})
+    kind = own.first(("rope_type", "type"), str, "default")
+    theta = own.get("rope_theta", float, settings.get("rope_theta", float, 1e4))
+    share = own.get("partial_rotary_factor", float, settings.get("partial_rotary_factor", float, 1))
+    read = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
+    # A multimodal rotation has three axes, which are equal for text.
+    if unknown := own.values.keys() - SCALING_KEYS - read - {"mrope_section", "mrope_interleaved"}:
+        raise ValueError(f"treespec has no rotary embedding with the key {min(unknown):.60}")
+    scaling = {name: value for name, value in own.values.items() if name in SCALING_KEYS}
+    if original := settings.get("original_max_position_embeddings", int, 0):
+        scaling |= {"original_max_position_embeddings": original} if scaling else {}
+    if not theta:
+        raise ValueError("its rope_theta must be above 0")
+    kind = "default" if kind == "mrope" else kind
+    return scaling | {"rope_type": kind, "rope_theta": float(theta)}, share

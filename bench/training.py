@@ -1,4 +1,4 @@
-"""Drafters from `treespec train`: ``python -m bench.training FOLDER... --questions FILE``."""
+"""Trained drafters: ``python -m bench.training FOLDER... --questions FILE``."""
 
 import argparse
 import json
@@ -7,32 +7,18 @@ from pathlib import Path
 import treespec.hf
 from bench.end_to_end import llama_cpp, print_sides
 from bench.models import SMALL_MODEL, is_grounded, load, prompts
+from bench.questions import open_questions
 from treespec.cli._bench._measure import measure, trees
-from treespec.cli._bench._prompts import read_prompts
 from treespec.cli._bench._report import PLAIN
 from treespec.cli._plots import image_of, new_figure
 from treespec.drafters import Merged
-
-OPEN_CATEGORIES = "writing", "roleplay", "stem", "humanities", "qa"
-
-
-def open_questions(path, count):
-    """The first turns of that many from each category, evenly spaced."""
-    found, chosen = read_prompts(path), []
-    for name in OPEN_CATEGORIES:
-        own = [
-            each._replace(category="chat", later_turns=[])
-            for each in found
-            if each.category == name
-        ]
-        chosen += own[:: len(own) // count][:count]
-    return chosen
 
 
 def sides_of(model, folder, kinds):
     drafters = {
         "whole": lambda: treespec.hf.load_drafter(folder, model),
         "head": lambda: treespec.hf.load_drafter(folder, model, lookup=False),
+        "chain": lambda: folder,
         "table": lambda: Merged.load(folder / "lookup.safetensors"),
         "cold": lambda: None,
     }
@@ -40,6 +26,8 @@ def sides_of(model, folder, kinds):
     for kind in kinds:
         part, _, nodes = kind.partition(":")
         options = {"drafter": drafters[part](), "nodes": int(nodes) if nodes else None}
+        if part == "chain":  # the head's best guess at each depth, as engines draft
+            options["shape"] = treespec.TreeShape([1] * int(nodes))
         sides[f"{folder.name}, {kind}"] = trees(model, **options)
     return sides
 
@@ -69,7 +57,7 @@ def main():
         "--sides",
         nargs="+",
         default=["whole", "whole:15"],
-        help="whole, head, table or cold, and any :NODES",
+        help="whole, head, table or cold, and any :NODES; or chain:NODES",
     )
     add("--gguf", help="the same weights for llama.cpp, which then runs too")
     add("--plot", type=Path, help="only draw the runs' own measurements, into this file")

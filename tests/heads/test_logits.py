@@ -168,8 +168,12 @@ def test_with_a_cache_from_an_earlier_turn(cases, name, cut, monkeypatch):
 @pytest.mark.parametrize(
     ("function", "right", "wrong"),
     [
-        (HeadDrafts.commit, "accepted.rows[:, path].clamp", "(accepted.rows[:, path] - 1).clamp"),
-        (HeadDrafts.commit, "state.position.clone()", "state.position + 1"),
+        (
+            HeadDrafts.commit_path,
+            "accepted.rows[:, path].clamp",
+            "(accepted.rows[:, path] - 1).clamp",
+        ),
+        (HeadDrafts.commit_path, "state.position.clone()", "state.position + 1"),
         # The second row of each path goes back to what a draft had left there.
         (
             HeadDrafts._catch_up,

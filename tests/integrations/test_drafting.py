@@ -10,8 +10,15 @@ import pytest
 import torch
 
 import treespec as ts
+from treespec.drafters import _request
 from treespec.integrations import sglang
-from treespec.integrations._drafting import MAX_INDEXED, SHARING, BatchDrafting
+from treespec.integrations._drafting import (
+    INDEXED_IN_A_STEP,
+    MAX_INDEXED,
+    SHARING,
+    BatchDrafting,
+    Text,
+)
 
 WIDTH, VOCABULARY = 12, 30
 # By the last two tokens.
@@ -29,7 +36,7 @@ class Request:
 
 def step(drafting, requests):
     fields = np.full((2, len(requests), WIDTH), -7)
-    drafting.propose(requests, [(each.prompt, each.output) for each in requests], out=fields)
+    drafting.propose(requests, [Text(each.prompt, each.output) for each in requests], out=fields)
     tree, before = ts.Tree(*fields), np.take_along_axis(*fields, axis=1)
     assert tree.tokens[:, 0].tolist() == [each.text[-1] for each in requests]
     before[:, 0] = [each.text[-2] for each in requests]
@@ -50,7 +57,7 @@ def steps_for(drafting, request, tokens=100):
 
 @pytest.mark.parametrize("branching", [True, False])
 def test_every_row_is_real_and_siblings_differ(branching):
-    trees = steps_for(BatchDrafting(WIDTH, branching, VOCABULARY), Request(1, 2))
+    trees = steps_for(BatchDrafting(WIDTH, branching, VOCABULARY, 4), Request(1, 2))
     assert len(trees) < 70
     for tree in trees:
         assert tree.sizes == WIDTH
@@ -59,14 +66,14 @@ def test_every_row_is_real_and_siblings_differ(branching):
 
 
 def test_spare_rows_guess_the_commonest_tokens():
-    tree = step(BatchDrafting(WIDTH, True, VOCABULARY), [Request(4, 5, 4, 6, 4, 5, 9)])[0]
+    tree = step(BatchDrafting(WIDTH, True, VOCABULARY, 4), [Request(4, 5, 4, 6, 4, 5, 9)])[0]
     assert tree.tokens[tree.depths == 1].tolist() == [4, 5, 6]
 
 
 def test_a_requests_trees_do_not_depend_on_its_neighbours():
-    alone = steps_for(BatchDrafting(WIDTH, True, VOCABULARY), Request(1, 2), 40)
+    alone = steps_for(BatchDrafting(WIDTH, True, VOCABULARY, 4), Request(1, 2), 40)
     drafting, request, others = (
-        BatchDrafting(WIDTH, True, VOCABULARY),
+        BatchDrafting(WIDTH, True, VOCABULARY, 4),
         Request(1, 2),
         [Request(1, 2)],
     )
@@ -78,18 +85,18 @@ def test_a_requests_trees_do_not_depend_on_its_neighbours():
 
 def test_it_learns_across_requests_if_asked_until_it_is_cleared(monkeypatch):
     monkeypatch.setenv(SHARING, "1")
-    drafting = BatchDrafting(WIDTH, True, VOCABULARY)
+    drafting = BatchDrafting(WIDTH, True, VOCABULARY, 4)
     first, second = (len(steps_for(drafting, Request(1, 2))) for _ in range(2))
     drafting.clear()
     assert second < first == len(steps_for(drafting, Request(1, 2)))
     monkeypatch.setenv(SHARING, "yes")
     with pytest.raises(ValueError, match="must be 0 or 1"):
-        BatchDrafting(WIDTH, True, VOCABULARY)
+        BatchDrafting(WIDTH, True, VOCABULARY, 4)
 
 
 def test_a_request_that_leaves_in_any_way_is_forgotten():
     drafting, requests = (
-        BatchDrafting(WIDTH, True, VOCABULARY),
+        BatchDrafting(WIDTH, True, VOCABULARY, 4),
         [Request(1, token) for token in range(4)],
     )
     step(drafting, requests)
@@ -101,7 +108,7 @@ def test_a_request_that_leaves_in_any_way_is_forgotten():
 
 
 def test_a_text_that_the_engine_changed_starts_again():
-    drafting, request = BatchDrafting(WIDTH, True, VOCABULARY), Request(1, 2)
+    drafting, request = BatchDrafting(WIDTH, True, VOCABULARY, 4), Request(1, 2)
     steps_for(drafting, request, 10)
     request.output[-1] = (request.output[-1] + 1) % VOCABULARY
     step(drafting, [request])  # which checks the root
@@ -111,12 +118,33 @@ def test_a_text_that_the_engine_changed_starts_again():
 
 def test_only_tokens_of_the_prompts_tail_are_drafted():
     request = Request(*[7] * MAX_INDEXED, *[-1, 10**6, 10**6, 4] * (MAX_INDEXED // 4), 1, 2)
-    tree = step(BatchDrafting(WIDTH, True, VOCABULARY), [request])
+    tree = step(BatchDrafting(WIDTH, True, VOCABULARY, 4), [request])
     assert set(tree.tokens[0].tolist()) - {0} == {1, 2, 4}
 
 
+def test_a_long_prompt_is_indexed_over_several_steps(monkeypatch):
+    """Its start says how the text goes on, and the lookup must know that once it has caught up."""
+    short, drafting = Request(1, 2), BatchDrafting(WIDTH, True, VOCABULARY, 4)
+    steps_for(drafting, short, 30)
+    long, pieces, extend = (
+        Request(*short.text, *[0] * 3 * INDEXED_IN_A_STEP, 1, 2),
+        [],
+        _request.extend_all,
+    )
+    monkeypatch.setattr(
+        _request, "extend_all", lambda *a: pieces.append(len(a[1][0])) or extend(*a)
+    )
+    for _ in range(3):
+        step(drafting, [long])
+    assert pieces[:2] == [INDEXED_IN_A_STEP] * 2
+    assert sum(pieces) == len(long.text) - INDEXED_IN_A_STEP
+    before = len(long.output)
+    step(drafting, [long])
+    assert len(long.output) - before > 3
+
+
 def test_tokens_that_are_no_path_of_the_tree_start_the_request_again():
-    drafting, request = BatchDrafting(WIDTH, True, VOCABULARY), Request(1, 2)
+    drafting, request = BatchDrafting(WIDTH, True, VOCABULARY, 4), Request(1, 2)
     step(drafting, [request])
     drafting.update([request], [[29, 29, 29]], torch.zeros(WIDTH, VOCABULARY))
     assert not drafting.requests

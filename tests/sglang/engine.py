@@ -5,9 +5,13 @@ import json
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 from tests.sglang import kernels, missing
+from treespec import Topology
+from treespec.core._topology import in_choice_order
 from treespec.drafters import Draft
+from treespec.integrations import _drafting
 from treespec.integrations._drafting import BatchDrafting
 
 FOLDER = Path(os.environ["JOB"])
@@ -38,7 +42,7 @@ class Decoys:
             tokens += [token ^ 1, token ^ 2, token]
         return Draft(tokens, parents)
 
-    def _update_from_top(self, tree, accepted, *_):
+    def update(self, tree, accepted, *_):
         self.ahead = self.ahead[accepted.counts :]
 
 
@@ -64,6 +68,15 @@ def describe_step(worker, result, batch):
     return {"running": rids, "held": held(worker), "trees": [each.tolist() for each in result]}
 
 
+def fix_the_tree(shape):
+    from treespec.integrations._pooled_head import PooledHead
+
+    open_head, project = PooledHead.open, PooledHead._project
+    PooledHead.open = lambda head, slots, _: open_head(head, slots, shape)
+    if JOB.get("shifted"):  # the planted bug
+        PooledHead._project = lambda head, states: project(head, states.roll(1, 0))
+
+
 def prepare():
     missing.install()
     kernels.install()
@@ -76,7 +89,11 @@ def prepare():
     watch(Worker, "_prepare_draft_tokens", describe_step)
     watch(Worker, "note_request_finished", lambda worker, _: held(worker))
     if "truths" in JOB:
-        BatchDrafting.start = lambda _, text: Decoys(text)
+        BatchDrafting.new_lookup = lambda _: SimpleNamespace(start=Decoys)
+    if "shape" in JOB:
+        fix_the_tree(in_choice_order(Topology.from_choices(JOB["shape"])))
+    if JOB.get("head_alone") or "shape" in JOB:
+        _drafting.MergedDrafts = lambda head, _: head
     return sglang
 
 
@@ -99,6 +116,11 @@ def main():
         results["answers"] = engine.generate(
             input_ids=JOB["prompts"], sampling_params=options, return_logprob=True
         )
+        if JOB.get("again"):  # The same texts go on, so the radix cache has their first answers.
+            pairs = zip(JOB["prompts"], results["answers"], strict=True)
+            longer = [prompt + answer["output_ids"][: JOB["again"]] for prompt, answer in pairs]
+            options["max_new_tokens"] -= JOB["again"]
+            results["again"] = engine.generate(input_ids=longer, sampling_params=options)
         if JOB.get("abort"):
             results["aborted"] = engine.loop.run_until_complete(
                 asyncio.wait_for(aborted(engine, JOB["prompts"][0]), 120)

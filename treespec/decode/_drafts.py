@@ -19,6 +19,7 @@ from treespec.decode._request import Request
 from treespec.decode._sizing import WIDEST
 from treespec.decode._slots import Slots
 from treespec.drafters import _request as lookup
+from treespec.drafters._drafters import Merged
 from treespec.drafters._protocol import Drafter
 
 
@@ -160,8 +161,14 @@ class BatchDrafts(DeviceDrafts):
 class RequestDrafts(Drafts):
     """The adapter for a `Drafter`, which works on the host. Its error ends that request alone."""
 
-    def __init__(self, drafter: Drafter, slots: Slots, vocabulary: int) -> None:
-        self.drafter, self.slots, self.vocabulary = drafter, slots, vocabulary
+    def __init__(
+        self, drafter: Drafter, slots: Slots, vocabulary: int, pace: int | None = None
+    ) -> None:
+        """With `pace`, a `Merged` indexes only that many tokens of a request's text in a step, and
+        drafts for it once it has them all.
+        """
+        self.drafter, self.slots, self.vocabulary, self.pace = drafter, slots, vocabulary, pace
+        self._unindexed: dict[int, tuple[lookup.Request, list[int]]] = {}
         # By slot. The built-in drafters' requests are served together, with no Python for each.
         self._built_in: list[lookup.Request | None] = [None] * len(slots)
         self._others: dict[int, tuple[Request, Any]] = {}
@@ -173,21 +180,41 @@ class RequestDrafts(Drafts):
         self._unread.clear()
 
     def add(self, own: slice, requests: list[Request], prefill: Prefill) -> None:
-        self._catch_up()
         for request in requests:
-            try:
-                if request.finish_reason is None:
-                    drafting = self.drafter.start(request.prompt + request.tokens)
-                    if type(drafting) is lookup.Request:
-                        self._built_in[request.slot], self.reads_logits = drafting, True
-                    else:
-                        self._others[request.slot] = request, drafting
-            except Exception as error:
-                request.end("error", error)
+            if request.finish_reason is None:
+                self.start(request)
+
+    def start(self, request: Request) -> None:
+        self._catch_up()
+        text = request.prompt + request.tokens
+        first = text[: self.pace] if type(self.drafter) is Merged else text
+        try:
+            drafting = self.drafter.start(first)
+        except Exception as error:
+            request.end("error", error)
+            return
+        if type(drafting) is not lookup.Request:
+            self._others[request.slot] = request, drafting
+            return
+        self.reads_logits = True
+        if rest := text[len(first) :]:
+            self._unindexed[request.slot] = drafting, rest
+        else:
+            self._built_in[request.slot] = drafting
 
     def remove(self, slot: int) -> None:
         self._built_in[slot] = None
         self._others.pop(slot, None)
+        self._unindexed.pop(slot, None)
+
+    def _index_more(self, emitted: list[list[int]]) -> None:
+        for slot, (drafting, rest) in list(self._unindexed.items()):
+            rest.extend(emitted[slot])
+            lookup.extend_all([drafting], [rest[: self.pace]])
+            del rest[: self.pace]
+            if not rest:
+                self._catch_up()
+                self._built_in[slot] = self._unindexed.pop(slot)[0]
 
     def propose(self, nodes: int, cost: float) -> Candidates:
         self._catch_up()
@@ -211,6 +238,7 @@ class RequestDrafts(Drafts):
             self._catch_up()
             shown: list[Any] = [*top] or [logits]
             lookup.update_all(self._built_in, trees, accepted, counts, starts, *shown)
+        self._index_more(emitted)
         for at, (request, drafting) in self._others.items():
             if not emitted[at]:
                 continue

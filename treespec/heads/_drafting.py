@@ -162,6 +162,9 @@ class HeadDrafts(DeviceDrafts):
         return logprobs
 
     def commit(self, tree: Tree, accepted: Accepted, output: Output, state: State) -> None:
+        self.commit_path(accepted, output, state)
+
+    def commit_path(self, accepted: Accepted, output: Output, state: State) -> None:
         is_free_to_read = accepted.counts.is_cpu and not self.workspace.captured
         path = slice(max(1, int(accepted.counts.max())) if is_free_to_read else accepted.width)
         rows, tokens = accepted.rows[:, path].clamp(min=0), accepted.tokens[:, path].clamp(min=0)

@@ -4,20 +4,34 @@ import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from torch import Tensor
 
 from treespec.core._accepted import Accepted
+from treespec.core._prune import prune
 from treespec.core._topology import Topology
 from treespec.core._tree import Tree
+from treespec.core._truncate import truncate
+from treespec.decode._devices import HOST
+from treespec.decode._drafts import Drafts, RequestDrafts, Verified
+from treespec.decode._merging import MergedDrafts
+from treespec.decode._planner import UNLIMITED
+from treespec.decode._request import Request, Sampling
+from treespec.decode._slots import Slots
+from treespec.decode._workspace import Workspace
 from treespec.drafters._drafters import Merged
-from treespec.drafters._protocol import Draft
+from treespec.drafters._protocol import Drafter
 from treespec.drafters._request import TOP_LOGITS
 
+if TYPE_CHECKING:  # It needs transformers, which lookup alone does not.
+    from treespec.integrations._pooled_head import PooledHead
+
 SHARING = "TREESPEC_LEARN_ACROSS_REQUESTS"
-MAX_INDEXED = 2**15  # of a prompt's last tokens, as the whole batch waits while they are indexed
+MAX_INDEXED = 2**15  # of a prompt's last tokens
+INDEXED_IN_A_STEP = 2048  # for each request, since the whole batch waits for it
 
 
 def learns_across_requests() -> bool:
@@ -26,99 +40,178 @@ def learns_across_requests() -> bool:
     return value == "1"
 
 
+class Text(NamedTuple):
+    """A request as the engine has it. Its last token is the root."""
+
+    prompt: Sequence[int]
+    output: Sequence[int]
+    places: Tensor | None = None  # for a head: where each cached token is in the engine's KV pool
+
+    @property
+    def past(self) -> int:
+        return len(self.prompt) + len(self.output) - 1
+
+    def tail(self, count: int) -> list[int]:
+        return [*self.prompt[-count:], *self.output[-count:]][-count:]
+
+
 @dataclass
-class _Request:
-    drafting: Any
-    counts: Counter[int]  # of each token
-    length: int  # of the text that it knows
-    root: int
-    tree: Tree | None = None  # the last one proposed
+class _Held:
+    request: Request
+    counts: Counter[int]  # of each of its recent tokens
 
 
 class BatchDrafting:
-    """Keeps a drafter's state for each of the engine's request objects, but never keeps one alive.
+    """Gives each of the engine's request objects a slot, but never keeps one alive.
 
     The engine's text is the truth. A request whose text has changed in another way starts again.
     """
 
-    def __init__(self, width: int, branching: bool, vocabulary: int) -> None:
-        self.width, self.vocabulary = width, vocabulary
+    def __init__(
+        self,
+        width: int,
+        branching: bool,
+        vocabulary: int,
+        size: int,
+        table: Merged | None = None,
+        head: "PooledHead | None" = None,
+    ) -> None:
+        """`size` is the most requests that run at once. Each starts from the primed `table`."""
+        self.width, self.vocabulary, self.table, self.head = width, vocabulary, table, head
         chain = [[0] * depth for depth in range(1, max(2, width))]
         self.shape = None if branching else Topology.from_choices(chain)
-        self.requests: WeakKeyDictionary[Any, _Request] = WeakKeyDictionary()
-        self.clear()
+        self.slots = Slots(Workspace(HOST), size)
+        self.requests: WeakKeyDictionary[Any, _Held] = WeakKeyDictionary()
+        self.lookup = RequestDrafts(self.new_lookup(), self.slots, vocabulary, INDEXED_IN_A_STEP)
+        self.drafts: Drafts = self.lookup
+        if head is not None:
+            self.drafts = MergedDrafts(head.open(self.slots, self.shape), self.lookup)
+
+    def new_lookup(self) -> Drafter:
+        return (self.table or Merged())._variant(
+            self.shape, keeps_learning=learns_across_requests()
+        )
 
     def clear(self) -> None:
-        self.requests.clear()
-        self.shared = Merged(self.shape) if learns_across_requests() else None
+        self.forget(lambda _: True)
+        self.lookup.drafter = self.new_lookup()
 
     def forget(self, is_gone: Callable[[Any], bool]) -> None:
         for key in list(filter(is_gone, self.requests)):
             del self.requests[key]
+        for request in {*self.slots.running()} - {each.request for each in self.requests.values()}:
+            self.drafts.remove(request.slot)
+            self.slots.requests[request.slot], self.slots.remaining[request.slot] = None, 0
 
-    def start(self, text: list[int]) -> Any:
-        return (self.shared or Merged(self.shape)).start(text)
-
-    def propose(
-        self,
-        keys: Sequence[Any],
-        texts: Sequence[tuple[Sequence[int], Sequence[int]]],
-        out: np.ndarray,
-    ) -> None:
-        """Writes tokens and parents to `out`, ``[2, B, width]``, given each prompt and output.
+    def propose(self, keys: Sequence[Any], texts: Sequence[Text], out: np.ndarray) -> None:
+        """Writes tokens and parents to `out`, ``[2, B, width]``.
 
         Requests that are not among `keys` have left the batch, and are forgotten.
         """
-        running = set(keys)
-        self.forget(lambda key: key not in running)
-        for key, (prompt, output), tokens, parents in zip(keys, texts, *out, strict=True):
-            known = len(prompt) + len(output), (output or prompt)[-1]
-            request = self.requests.get(key)
-            if request is None or (request.length, request.root) != known:
-                # An engine may stand an image in with numbers that are no tokens.
-                tail = [*prompt[-MAX_INDEXED:], *output]
-                text = [token for token in tail if 0 <= token < self.vocabulary]
-                request = self.requests[key] = _Request(self.start(text), Counter(text), *known)
-            tokens[:], parents[:] = self._filled(request.drafting.propose(self.width - 1), request)
-            request.tree = Tree(tokens, parents)
+        running = dict(zip(keys, texts, strict=True))
+        self.forget(lambda key: key not in running or not self._knows(key, running[key]))
+        for key, text in running.items():
+            is_new = key not in self.requests
+            if is_new:
+                self._add(key, text)
+            slot = self.requests[key].request.slot
+            if self.head is not None and (is_new or self.head.is_full(slot)):
+                self.head.read_text(slot, text.tail, text.places)
 
-    def _filled(self, draft: Draft, request: _Request) -> tuple[list[int], list[int]]:
+        nodes = self.width - 1
+        found = self.drafts.propose(max(1, nodes), 0.0)
+        if error := next((each.error for each in self.slots.running() if each.error), None):
+            raise error
+        found.tokens[:, 0] = self.slots.root
+        best = prune(Tree(found.tokens, found.parents), found.logprobs, nodes=nodes).tree
+        self._trees = np.zeros((2, len(self.slots), self.width), np.int64)
+        for at, held in enumerate(self.requests[key] for key in keys):
+            own = held.request.slot, slice(best.sizes[held.request.slot])
+            rows = self._filled(best.tokens[own].tolist(), best.parents[own].tolist(), held.counts)
+            out[:, at] = self._trees[:, held.request.slot] = rows
+
+    def _knows(self, key: Any, text: Text) -> bool:
+        slot = self.requests[key].request.slot
+        return (self.slots.position[slot], self.slots.root[slot]) == (text.past, *text.tail(1))
+
+    def _add(self, key: Any, text: Text) -> None:
+        slots, slot = self.slots, self.slots.requests.index(None)
+        # An engine may stand an image in with numbers that are no tokens.
+        tokens = [each for each in text.tail(MAX_INDEXED) if 0 <= each < self.vocabulary]
+        request = Request(
+            prompt=tokens, limit=UNLIMITED, end_tokens=set(), sampling=Sampling(), slot=slot
+        )
+        self.requests[key] = _Held(request, Counter(tokens[-INDEXED_IN_A_STEP:]))
+        slots.requests[slot], slots.remaining[slot] = request, UNLIMITED
+        slots.root[slot], slots.position[slot], slots.past[slot] = *text.tail(1), text.past, 0
+        self.lookup.start(request)
+
+    def _filled(
+        self, tokens: list[int], parents: list[int], counts: Counter[int]
+    ) -> tuple[list[int], list[int]]:
         """The engine verifies spare rows anyway, so they guess the text's commonest tokens.
 
         Siblings must differ, or an engine's sampler would count a token's probability twice.
         """
-        tokens, parents = list(draft.tokens), list(draft.parents)
-        if self.shape is None and len(tokens) < self.width:
+        if self.shape is not None:  # The head's chain and the lookup's may have parted.
+            path = [0]
+            for row, parent in enumerate(parents[1:], 1):
+                path += [row] * (parent == path[-1])
+            tokens, parents = [tokens[row] for row in path], [0, *range(len(path) - 1)]
+        elif len(tokens) < self.width:
             taken = {token for token, parent in zip(tokens, parents, strict=True) if parent == 0}
-            common = (token for token, _ in request.counts.most_common(self.width))
+            common = (token for token, _ in counts.most_common(self.width))
             tokens += [token for token in common if token not in taken][: self.width - len(tokens)]
             parents += [0] * (len(tokens) - len(parents))
         chain = range(len(tokens) - 1, self.width - 1)
         return tokens + [0] * len(chain), [*parents, *chain]
 
-    def update(self, keys: Sequence[Any], emitted: list[list[int]], logits: Any) -> None:
-        """Takes each request's new tokens, and the step's ``[B * width, V]`` torch logits."""
-        top = logits.topk(min(TOP_LOGITS, logits.shape[-1]))
-        values, names = (each.cpu().view(len(keys), self.width, -1) for each in top)
-        for at, (key, tokens) in enumerate(zip(keys, emitted, strict=True)):
-            request = self.requests[key]
-            assert request.tree is not None
-            if (path := _path_of(request.tree, tokens)) is None:
-                del self.requests[key]
+    def update(
+        self,
+        keys: Sequence[Any],
+        emitted: list[list[int]],
+        logits: Tensor,
+        states: Tensor | None = None,
+        places: Tensor | None = None,
+    ) -> None:
+        """Takes each request's new tokens, and the step's ``[B * width, V]`` logits.
+
+        A head also needs those rows' hidden `states`, and their `places` in the KV pool.
+        """
+        slots, lost = self.slots, set()
+        order = [self.requests[key].request.slot for key in keys]
+        rows, tokens = paths = np.full((2, len(slots), self.width), -1)
+        paths[:, :, 0] = 0  # A path has a root, until it is cut to nothing for a slot with no step.
+        counts, starts = np.zeros((2, len(slots)), np.int64)
+        starts[order], by_slot = self.width * np.arange(len(keys)), [list[int]()] * len(slots)
+        for key, slot, own in zip(keys, order, emitted, strict=True):
+            if (path := _path_of(*self._trees[:, slot].tolist(), own)) is None:
+                lost.add(key)
                 continue
-            request.drafting._update_from_top(request.tree, path, values[at], names[at])
-            request.counts.update(tokens)
-            request.length, request.root = request.length + len(tokens), tokens[-1]
+            rows[slot, : len(own)], tokens[slot, : len(own)], counts[slot] = path, own, len(own)
+            by_slot[slot] = own
+            self.requests[key].counts.update(own)
+        accepted = truncate(Accepted(rows, tokens, counts.clip(1)), limit=counts)
+        if self.head is not None:
+            assert states is not None
+            assert places is not None
+            self.head.commit(accepted, order, states, places)
+        np.copyto(slots.root, tokens[np.arange(len(slots)), counts - 1], where=counts > 0)
+        slots.past += counts
+        slots.position += counts
+        values, names = logits.topk(min(TOP_LOGITS, logits.shape[-1]))
+        top = [values.float().cpu().numpy(), names.cpu().numpy()]
+        verified = Verified(Tree(*self._trees), accepted, counts, logits, starts, top, False)
+        self.drafts.learn(verified, by_slot)
+        self.forget(lost.__contains__)
 
 
-def _path_of(tree: Tree, emitted: list[int]) -> Accepted | None:
+def _path_of(tokens: list[int], parents: list[int], emitted: list[int]) -> list[int] | None:
     """The rows by which the engine came to these tokens. A simulated acceptance has none."""
-    edges = list(zip(tree.parents.tolist(), tree.tokens.tolist(), strict=True))
-    rows = [0]
+    edges, rows = list(zip(parents, tokens, strict=True)), [0]
     for token in emitted[:-1]:
         try:
             rows.append(edges.index((rows[-1], token), 1))
         except ValueError:
             return None
-    padding = [-1] * (tree.width - len(rows))
-    return Accepted(rows + padding, emitted + padding, len(rows))
+    return rows

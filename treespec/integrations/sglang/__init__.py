@@ -12,13 +12,15 @@ _KNOWN = r"1\.0\.\d"  # The worker overrides private methods, which another rele
 def register() -> None:
     """SGLang calls this in each of its processes, whichever algorithm is chosen."""
     try:
-        from treespec.integrations.sglang._algorithm import Algorithm, SpeculativeAlgorithm
+        from treespec.integrations.sglang import _algorithm
     except ImportError:
         logging.getLogger(__name__).warning(_unknown_release())
     else:
-        SpeculativeAlgorithm.register(
-            "TREESPEC", spec_class=Algorithm, validate_server_args=_check_release
+        _algorithm.SpeculativeAlgorithm.register(
+            _algorithm.NAME, spec_class=_algorithm.Algorithm, validate_server_args=_check_release
         )(_worker_class)
+        if re.match(_KNOWN, _release()):
+            _algorithm.hide_draft_path()
 
 
 def _release() -> str:

@@ -1,0 +1,78 @@
+"""A trained head beside an engine that keeps its tokens in a KV pool.
+
+For each place in the pool it keeps the features of the token there. So whatever the engine does
+with a request, be it a prefill in chunks, a shared prefix or a retraction, the head can read its
+text from the same places as the target's attention does.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from treespec.core._accepted import Accepted
+from treespec.core._topology import Topology
+from treespec.decode._protocols import Output, Prefill
+from treespec.decode._slots import Slots
+from treespec.heads._drafting import HeadDrafts
+from treespec.heads._trained import Trained
+
+# The head reads a text's last tokens, and again when its cache is full. That bounds both its memory
+# and the time for which a new request holds up the batch.
+READ_TOKENS, MOST_TOKENS = 2048, 3072
+SCRATCH_ROWS = 384  # for a draft, or a step's path
+
+
+class PooledHead:
+    def __init__(self, head: Trained) -> None:
+        self.head = head
+        self.layers = sorted(set(head.reads))  # whose hidden states the engine gives side by side
+
+    def open(self, slots: Slots, shape: Topology | None) -> HeadDrafts:
+        """Takes all of the head's cache at once, so that the engine sizes its pool around it."""
+        self.drafts = HeadDrafts(self.head, slots, shape, None, projected=True)
+        self.drafts.context.reserve(np.full(len(slots), MOST_TOKENS + SCRATCH_ROWS))
+        return self.drafts
+
+    def allocate(self, places: int) -> None:
+        """On the host, as the pool has taken the device's memory."""
+        dtype = self.head.fc.weight.dtype
+        self.features = torch.empty(places, self.head.config.hidden_size, dtype=dtype, device="cpu")
+
+    def store(self, states: Tensor, places: Tensor) -> None:
+        """Takes in the tokens of a prefill."""
+        self.features[places.cpu()] = self._project(states[: len(places)]).cpu()
+
+    def is_full(self, slot: int) -> bool:
+        return bool(self.drafts.slots.past[slot] > MOST_TOKENS)
+
+    def read_text(self, slot: int, tail: Callable[[int], list[int]], places: Tensor | None) -> None:
+        """Fills the slot's cache anew. `tail` gives that many of the text's last tokens."""
+        assert places is not None
+        slots, own = self.drafts.slots, slice(slot, slot + 1)
+        features = self.features[places[-READ_TOKENS:].cpu()][None]
+        length = slots.past[slot] = features.shape[1]
+        tokens, output = torch.tensor([tail(length + 1)[:-1]]), Output(features[:, :0], (features,))
+        self.drafts.add(own, [], Prefill(tokens, None, output, length, slots.position[own] - 1))
+
+    def commit(self, accepted: Accepted, order: list[int], states: Tensor, places: Tensor) -> None:
+        """Takes in a step, whose requests were those of the slots in `order`."""
+        shape, slots = (len(order), accepted.width), self.drafts.slots
+        accepted, found = accepted.to(slots.state.root), self._project(states).cpu()
+        features = found.new_zeros(len(slots), accepted.width, found.shape[1])
+        features[order] = found.unflatten(0, shape)
+        self.drafts.commit_path(accepted, Output(features[:, :0], (features,)), slots.upload())
+        # The engine moves a path's keys and values to the tree's first places.
+        rows = accepted.rows[order]
+        path = features[order].take_along_dim(rows.clamp(min=0)[..., None], 1)
+        self.features[places.cpu().view(shape)[rows >= 0]] = path[rows >= 0]
+
+    def _project(self, states: Tensor) -> Tensor:
+        if states.shape[1] != len(self.layers) * self.head.target_width:
+            raise ValueError(
+                f"the head reads the target's layers {self.layers}, but the engine gave "
+                f"{states.shape[1] / self.head.target_width:g} hidden states for each token"
+            )
+        parts = states.to(self.head.fc.weight).chunk(len(self.layers), 1)
+        return self.head.project([parts[self.layers.index(each)] for each in self.head.reads])

@@ -2,12 +2,13 @@
 
 import json
 import re
+import warnings
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
-from huggingface_hub import errors, hf_hub_download
+from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 from torch import Tensor
 
 LARGEST_JSON = 2**20  # in bytes
@@ -26,7 +27,7 @@ class Checkpoint:
         if path.is_file():
             raise ValueError("it is a file: name the folder with its config.json")
         self.is_local, inner = path.is_dir(), ""
-        self.location = str(path) if self.is_local else name
+        self.location = str(path.absolute()) if self.is_local else name
         if not self.is_local and (parts := HUB_NAME.fullmatch(name)):
             self.location, inner, named = parts.groups("")
             if named and revision not in (None, named):
@@ -34,12 +35,15 @@ class Checkpoint:
             revision = named or revision
         self.revision = revision
         self.subfolder = "/".join(each.strip("/") for each in (inner, subfolder) if each)
+        self._is_pinned = False  # to the commit of the first file that was found
         self._unreachable: BaseException | None = None  # why only the Hub's cache is being asked
 
     def file(self, name: str) -> Path | None:
         if self.is_local:
             path = Path(self.location, self.subfolder, name)
             return path if path.exists() else None
+        if self._is_pinned and self._is_known_to_lack(name):
+            return None
         try:
             path = Path(
                 hf_hub_download(
@@ -58,7 +62,15 @@ class Checkpoint:
         except (errors.HfHubHTTPError, errors.HFValidationError) as error:
             raise self._not_given(error) from error
         self.revision = path.parts[-1 - len(Path(self.subfolder, name).parts)]
+        self._is_pinned = True
         return path
+
+    def _is_known_to_lack(self, name: str) -> bool:
+        """The cache notes the files that the Hub did not have."""
+        inner = f"{self.subfolder}/{name}".lstrip("/")
+        return not isinstance(
+            try_to_load_from_cache(self.location, inner, revision=self.revision), str | None
+        )
 
     def config(self) -> dict[str, Any]:
         if (path := self.file("config.json")) is None:
@@ -81,6 +93,10 @@ class Checkpoint:
     def mask_embedding(self, token: int | None) -> dict[str, Tensor]:
         """The trained vector for the mask token, if it has a file of its own."""
         if (path := self.file(MASK_FILE)) is None:
+            is_cut_off = self._unreachable is not None and not constants.HF_HUB_OFFLINE
+            if is_cut_off and token is not None and not self._is_known_to_lack(MASK_FILE):
+                message = f"the Hub cannot be reached, so {self.name} may lack its {MASK_FILE}"
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
             return {}
         saved = _read(path)
         vector, own_token = saved.pop("embedding", None), saved.pop("mask_token_id", token)

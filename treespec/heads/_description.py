@@ -133,7 +133,7 @@ def _family(settings: Settings, tensors: dict[str, Tensor]) -> str:
         return next(iter(marked), "peagle" if "peagle" in classes else "eagle3")
     raise ValueError(
         "its config is not that of an EAGLE-3 or DFlash head, or of a successor. To draft with a "
-        "smaller model, load it and pass it as assistant_model="
+        "smaller model, use --draft-model, or load it and pass it as assistant_model="
     )
 
 
@@ -149,6 +149,8 @@ def _windows(settings: Settings, saved: dict[str, Tensor], target: TargetParts) 
         count, kinds = found, None  # Those were the target's layers.
     if not 1 <= count <= MOST_LAYERS:
         raise ValueError(f"its num_hidden_layers must be in 1..{MOST_LAYERS}, got {count}")
+    if settings.get("use_swa", bool, False) and "sliding_attention" not in (kinds or ()):
+        raise ValueError("its use_swa is on, but its layer_types name no layer with a window")
     if kinds is None or (len(kinds) != count and has_midlayer):
         return [window or None if at >= first_sliding else None for at in range(count)]
     if odd := [each for each in kinds if each not in ("full_attention", "sliding_attention")]:

@@ -209,9 +209,10 @@ class HeadDrafts(DeviceDrafts):
             return
         if self._guesses is None:
             self._guesses = np.full(len(self.slots), -1)
-        if len(live := np.flatnonzero((verified.counts > 0) & (self._guesses >= 0))):
-            choices = verified.logits[verified.starts[live].tolist()].argmax(-1).cpu().numpy()
-            self.head.trial.record(choices == self._guesses[live])
+        # One guess a step, as the requests of a batch may all have the same text.
+        for slot in np.flatnonzero((verified.counts > 0) & (self._guesses >= 0))[:1]:
+            choice = int(verified.logits[int(verified.starts[slot])].argmax())
+            self.head.trial.record(choice == self._guesses[slot])
         self._guesses[:] = -1
         if not has_drafted and self.slots.remaining.any():
             # A head that never hits soon rests, so its trial needs drafts of its own. They must

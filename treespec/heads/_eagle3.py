@@ -14,6 +14,7 @@ ONLY_VALUES = {
     "use_aux_hidden_state": True,
     "use_input_layernorm_in_first_layer": True,
     "use_last_layernorm": True,
+    "use_mtp_layernorm": False,
     "next_layer_regular": True,
     "parallel_draft_step": 1,
 }

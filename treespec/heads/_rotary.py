@@ -77,7 +77,8 @@ class Rotary(nn.Module):
 
 def _parameters(settings: Settings) -> tuple[dict[str, Any], float]:
     """transformers' `rope_parameters`, and the share of the dimensions that turn."""
-    given = settings.first(("rope_scaling", "rope_parameters"), dict, {})
+    newer = settings.get("rope_parameters", dict, {})
+    given = settings.get("rope_scaling", dict, {}) or newer
     if "speculators_model_type" in settings:  # It gives all layers the windows' rotation.
         given = given.get("sliding_attention", given)
     own = Settings(given if isinstance(given, dict) else {})

@@ -32,7 +32,7 @@ _TOKENS = r".*_token_ids?|.*_(start|end|newline|init)_id|pad_id|mask_token|org_v
 _SHAPES = (
     r"tie_word_embeddings|(attention|mlp)_bias|use_qk_norm|(has_own|ships)_(lm_head|embed_tokens)|"
     r"draft_num_hidden_layers|attention_head_dim|conv_(kernel|group)_size|(selector|xpress)_rank|"
-    r"xpress_mlp_ratio|emb_dim|gru_hidden_dim"
+    r"xpress_mlp_ratio|emb_dim|gru_hidden_dim|bias|num_aux_hidden_states"
 )
 # Trainers start from the target's config, and leave these in it.
 _OF_THE_TARGET = (
@@ -41,7 +41,7 @@ _OF_THE_TARGET = (
 )
 _OF_OLDER_TRANSFORMERS = (
     r"torchscript|use_bfloat16|pruned_heads|tie_encoder_decoder|is_decoder|.*cross_attention.*|"
-    r"finetuning_task|tokenizer_class|prefix|task_specific_params"
+    r"finetuning_task|tokenizer_class|prefix|task_specific_params|max_sequence_length"
 )
 HARMLESS = re.compile(
     "|".join(
@@ -56,6 +56,8 @@ HARMLESS = re.compile(
         )
     )
 )
+# With these, layers that have Llama's tensors compute something else.
+SCALES = re.compile(r".*(multiplier|scalar|softcapping)")
 
 
 class Settings:
@@ -106,6 +108,7 @@ class Settings:
         copied = target.to_dict() if self.values.get("model_type") == target.model_type else {}
         for name, value in self.values.items():
             is_leftover = self.places[name] not in PLACES[:2] and copied.get(name) == value
+            is_leftover &= not SCALES.fullmatch(name)
             if not (name in known or is_leftover or HARMLESS.fullmatch(name)):
                 raise ValueError(
                     f"its key {self._path(name):.80}={value!r:.60} is unknown, and may change what "

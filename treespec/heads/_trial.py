@@ -2,8 +2,6 @@
 
 import warnings
 
-from treespec.decode._protocols import Booleans
-
 GUESSES, HITS = 32, 3  # A head that fits guesses a third of the tokens or more.
 
 
@@ -14,8 +12,8 @@ class Trial:
         self.name, self.is_open = "the head", True
         self._guesses = self._hits = 0
 
-    def record(self, hits: Booleans) -> None:
-        self._guesses, self._hits = self._guesses + len(hits), self._hits + int(hits.sum())
+    def record(self, is_hit: bool) -> None:
+        self._guesses, self._hits = self._guesses + 1, self._hits + int(is_hit)
         if not self.is_open or (self._hits < HITS and self._guesses < GUESSES):
             return
         self.is_open = False

@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from threading import Lock
 from typing import Any
@@ -129,8 +130,10 @@ class HeadDrafter:
 
     def _follow(self, model: Any) -> None:
         """Loads the head again if the model has changed in a way that concerns it."""
-        with _reloading:
-            if (target := _fingerprint(model)) == self._target:
+        if (target := _fingerprint(model)) == self._target:
+            return
+        with _reloading if self._target else nullcontext():  # No thread has a new drafter yet.
+            if target == self._target:
                 return
             if model.config is not self._config:
                 raise ValueError("this head was loaded for another model: call load_drafter again")

@@ -101,7 +101,8 @@ class BatchDrafting:
             del self.requests[key]
         for request in {*self.slots.running()} - {each.request for each in self.requests.values()}:
             self.drafts.remove(request.slot)
-            self.slots.requests[request.slot], self.slots.remaining[request.slot] = None, 0
+            self.slots.requests[request.slot] = None
+            self.slots.remaining[request.slot] = self.slots.past[request.slot] = 0
 
     def propose(self, keys: Sequence[Any], texts: Sequence[Text], out: np.ndarray) -> None:
         """Writes tokens and parents to `out`, ``[2, B, width]``.
@@ -123,6 +124,9 @@ class BatchDrafting:
         if error := next((each.error for each in self.slots.running() if each.error), None):
             raise error
         found.tokens[:, 0] = self.slots.root
+        if self.shape is not None:  # The head's chain and the lookup's may have parted.
+            for slot in (each.slot for each in self.slots.running()):
+                _keep_likeliest_chain(found.parents[slot], found.logprobs[slot])
         best = prune(Tree(found.tokens, found.parents), found.logprobs, nodes=nodes).tree
         self._trees = np.zeros((2, len(self.slots), self.width), np.int64)
         for at, held in enumerate(self.requests[key] for key in keys):
@@ -153,11 +157,9 @@ class BatchDrafting:
 
         Siblings must differ, or an engine's sampler would count a token's probability twice.
         """
-        if self.shape is not None:  # The head's chain and the lookup's may have parted.
-            path = [0]
-            for row, parent in enumerate(parents[1:], 1):
-                path += [row] * (parent == path[-1])
-            tokens, parents = [tokens[row] for row in path], [0, *range(len(path) - 1)]
+        if self.shape is not None:
+            length = next((at for at in range(1, len(tokens)) if parents[at] != at - 1), None)
+            tokens, parents = tokens[:length], parents[:length]
         elif len(tokens) < self.width:
             taken = {token for token, parent in zip(tokens, parents, strict=True) if parent == 0}
             common = (token for token, _ in counts.most_common(self.width))
@@ -185,7 +187,7 @@ class BatchDrafting:
         counts, starts = np.zeros((2, len(slots)), np.int64)
         starts[order], by_slot = self.width * np.arange(len(keys)), [list[int]()] * len(slots)
         for key, slot, own in zip(keys, order, emitted, strict=True):
-            if (path := _path_of(*self._trees[:, slot].tolist(), own)) is None:
+            if (path := _path_of(self._trees[:, slot], own)) is None:
                 lost.add(key)
                 continue
             rows[slot, : len(own)], tokens[slot, : len(own)], counts[slot] = path, own, len(own)
@@ -206,8 +208,18 @@ class BatchDrafting:
         self.forget(lost.__contains__)
 
 
-def _path_of(tokens: list[int], parents: list[int], emitted: list[int]) -> list[int] | None:
+def _keep_likeliest_chain(parents: np.ndarray, logprobs: np.ndarray) -> None:
+    """Makes every other row too unlikely to be chosen before it."""
+    rows, row = np.arange(len(parents)), 0
+    while len(children := rows[(parents == row) & (rows > row)]):
+        row = children[logprobs[children].argmax()]
+        logprobs[children] = -np.inf
+        logprobs[row] = 0
+
+
+def _path_of(tree: np.ndarray, emitted: list[int]) -> list[int] | None:
     """The rows by which the engine came to these tokens. A simulated acceptance has none."""
+    tokens, parents = tree.tolist()
     edges, rows = list(zip(parents, tokens, strict=True)), [0]
     for token in emitted[:-1]:
         try:

@@ -42,7 +42,10 @@ class PooledHead:
 
     def store(self, states: Tensor, places: Tensor) -> None:
         """Takes in the tokens of a prefill."""
-        self.features[places.cpu()] = self._project(states[: len(places)]).cpu()
+        self._keep(self._project(states[: len(places)]), places)
+
+    def _keep(self, features: Tensor, places: Tensor) -> None:
+        self.features.index_copy_(0, places.long().cpu(), features.cpu())
 
     def is_full(self, slot: int) -> bool:
         return bool(self.drafts.slots.past[slot] > MOST_TOKENS)
@@ -51,22 +54,27 @@ class PooledHead:
         """Fills the slot's cache anew. `tail` gives that many of the text's last tokens."""
         assert places is not None
         slots, own = self.drafts.slots, slice(slot, slot + 1)
-        features = self.features[places[-READ_TOKENS:].cpu()][None]
+        features = self.features.index_select(0, places[-READ_TOKENS:].long().cpu())[None]
+        if not len(places):  # An engine may warm up on a lone root.
+            features = features.new_zeros(1, 1, features.shape[2])
         length = slots.past[slot] = features.shape[1]
-        tokens, output = torch.tensor([tail(length + 1)[:-1]]), Output(features[:, :0], (features,))
+        tokens, output = (
+            torch.tensor([tail(length + 1)[:length]]),
+            Output(features[:, :0], (features,)),
+        )
         self.drafts.add(own, [], Prefill(tokens, None, output, length, slots.position[own] - 1))
 
     def commit(self, accepted: Accepted, order: list[int], states: Tensor, places: Tensor) -> None:
         """Takes in a step, whose requests were those of the slots in `order`."""
         shape, slots = (len(order), accepted.width), self.drafts.slots
-        accepted, found = accepted.to(slots.state.root), self._project(states).cpu()
+        accepted, found = accepted.to(slots.state.root), self._project(states)
         features = found.new_zeros(len(slots), accepted.width, found.shape[1])
         features[order] = found.unflatten(0, shape)
         self.drafts.commit_path(accepted, Output(features[:, :0], (features,)), slots.upload())
         # The engine moves a path's keys and values to the tree's first places.
-        rows = accepted.rows[order]
-        path = features[order].take_along_dim(rows.clamp(min=0)[..., None], 1)
-        self.features[places.cpu().view(shape)[rows >= 0]] = path[rows >= 0]
+        requests, depths = (accepted.rows[order] >= 0).nonzero().T
+        rows = requests * accepted.width + accepted.rows[order][requests, depths]
+        self._keep(found[rows.to(found.device)], places.cpu().view(shape)[requests, depths])
 
     def _project(self, states: Tensor) -> Tensor:
         if states.shape[1] != len(self.layers) * self.head.target_width:

@@ -15,7 +15,14 @@ __all__ = ["NAME", "Algorithm", "SpeculativeAlgorithm", "check_for_head", "hide_
 
 NAME = "TREESPEC"
 # With these, a token can come to a place in the KV pool without a pass of the target.
-MOVING_CACHES = "hierarchical_cache", "lmcache", "flexkv", "hisparse", "unified_memory"
+MOVING_CACHES = (
+    "hierarchical_cache",
+    "lmcache",
+    "flexkv",
+    "hisparse",
+    "unified_memory",
+    "unified_cache_external_linker",
+)
 
 
 class Algorithm(CustomSpecAlgo):  # type: ignore[misc]
@@ -60,6 +67,9 @@ def check_for_head(server_args: Any) -> None:
         "cannot follow": getattr(server_args, f"enable_{name}")
         for name in MOVING_CACHES
     }
+    refused["a head and --radix-cache-backend, which may move cached tokens"] = (
+        server_args.radix_cache_backend
+    )
     refused["a head and returned hidden states, since SGLang then keeps only the head's"] = (
         server_args.enable_return_hidden_states or server_args.return_hidden_states_mode
     )

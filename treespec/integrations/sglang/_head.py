@@ -15,6 +15,9 @@ from treespec.integrations._pooled_head import PooledHead
 from treespec.integrations.sglang._algorithm import check_for_head
 from treespec.targets._transformers import BeforeFinalNorm
 
+# SGLang captures the inputs of layers, and for these models also that of the final norm.
+GIVE_LAST_OUTPUT = "gpt_oss", "deepseek_v2", "deepseek_v3", "gemma4"
+
 
 def load(server_args: Any, runner: Any, ranks: Any) -> tuple[Merged | None, PooledHead | None]:
     """The primed table and the head. Every rank must call it, and only the first gets them."""
@@ -30,32 +33,41 @@ def load(server_args: Any, runner: Any, ranks: Any) -> tuple[Merged | None, Pool
         target = _parts_of(runner, ranks)
         if ranks.is_first_rank:
             head = PooledHead(build(read_head(checkpoint, target)))
-            _check_layers(head.layers, target.config)
+            _check(head, target)
     _capture(runner, ranks.broadcast_object(head and [*map(int, head.layers)]))
     return table, head
 
 
 def _parts_of(runner: Any, ranks: Any) -> TargetParts:
+    """Its embedding or its last layer is None if that is quantised."""
     model, config = runner.model, runner.model_config.hf_text_config
-    for method in ("get_embed_and_head", "set_dflash_layers_to_capture"):
-        if not hasattr(model, method):
-            raise ValueError(f"SGLang's {type(model).__name__} has no {method}, which a head needs")
-    first, last = (_whole(each, config, ranks) for each in model.get_embed_and_head())
-    modules = (each for each in model.modules() if hasattr(each, "embed_scale"))
-    scale = float(getattr(next(modules, None), "embed_scale", 1))
-    with torch.device("meta"):
-        embedding: Any = Gemma3TextScaledWordEmbedding(*first.shape, 0)
-        unembedding = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
-    embedding.weight, embedding.embed_scale = first, torch.tensor(scale, device=first.device)
-    unembedding.weight = last
-    return TargetParts(config, embedding, unembedding, first.device, first.dtype)
+    try:
+        if hasattr(model, "get_embed_and_head"):
+            shards = model.get_embed_and_head()
+        else:
+            shards = model.get_input_embeddings().weight, model.lm_head.weight
+    except AttributeError as error:
+        raise ValueError(f"SGLang does not give the target's embedding: {error}") from None
+    first = _whole(shards[0], config, ranks)
+    is_tied = shards[0].data_ptr() == shards[1].data_ptr()
+    last = first if is_tied else _whole(shards[1], config, ranks)
+    device, embedding, unembedding = shards[0].device, None, None
+    if first is not None:
+        scaled = (each for each in model.modules() if hasattr(each, "embed_scale"))
+        scale = float(getattr(next(scaled, None), "embed_scale", 1))
+        embedding = Gemma3TextScaledWordEmbedding(1, 1, 0, scale).to(device)
+        embedding.weight = first
+    if last is not None:
+        unembedding = nn.Linear(1, 1, bias=False)
+        unembedding.weight = last
+    return TargetParts(config, embedding, unembedding, device, runner.model_config.dtype)
 
 
-def _whole(shard: Tensor, config: Any, ranks: Any) -> nn.Parameter:
+def _whole(shard: Tensor, config: Any, ranks: Any) -> nn.Parameter | None:
     """Each rank has a run of the vocabulary's rows, and the last ones are padding."""
     is_plain = shard.is_floating_point() and shard.element_size() > 1
     if not is_plain or shard.shape[1:] != (config.hidden_size,):
-        raise ValueError("the target's embedding or last layer is quantised, so no head can use it")
+        return None
     if len(shard) < config.vocab_size:
         shards = [torch.empty_like(shard) for _ in range(ranks.world_size)]
         torch.distributed.all_gather(shards, shard.data, ranks.device_group)
@@ -63,16 +75,29 @@ def _whole(shard: Tensor, config: Any, ranks: Any) -> nn.Parameter:
     return nn.Parameter(shard.data[: config.vocab_size], requires_grad=False)
 
 
-def _check_layers(layers: list[int], config: Any) -> None:
-    """SGLang captures the inputs of layers, and only for gpt-oss also that of the final norm."""
-    is_given = config.model_type == "gpt_oss" and isinstance(layers[-1], BeforeFinalNorm)
-    if layers[-1] == config.num_hidden_layers and not is_given:
+def _check(head: PooledHead, target: TargetParts) -> None:
+    last, config = head.layers[-1], target.config
+    is_given = config.model_type.startswith(GIVE_LAST_OUTPUT) and isinstance(last, BeforeFinalNorm)
+    if last == config.num_hidden_layers and not is_given:
         raise ValueError("it reads the last layer's output, which SGLang does not capture")
+    for name, module in head.head._lent.items():
+        if module is None:
+            raise ValueError(f"it has no {name} of its own, and the target's is quantised")
 
 
 def _capture(runner: Any, layers: list[int]) -> None:
-    runner.spec_aux_config.dflash_use_aux_hidden_state = True
-    runner.spec_aux_config.dflash_target_layer_ids = [each - 1 for each in layers]
+    """SGLang names a layer by its output. Its models have either of two methods for that."""
+    model, config, ids = runner.model, runner.spec_aux_config, [each - 1 for each in layers]
+    try:  # Some have the first only to pass it on to a part that lacks it.
+        model.set_dflash_layers_to_capture(ids)
+        config.dflash_use_aux_hidden_state, config.dflash_target_layer_ids = True, ids
+    except AttributeError:
+        if not hasattr(model, "set_eagle3_layers_to_capture"):
+            raise ValueError(
+                f"SGLang captures no hidden states of a {type(model).__name__}, so no head can "
+                "draft for it. A table from `treespec train --no-head` can"
+            ) from None
+        config.eagle_use_aux_hidden_state, config.eagle_aux_hidden_state_layer_ids = True, ids
     # Every pass and CUDA graph then keeps them. Clients still cannot ask for them, as the process
     # that checks requests keeps its own setting.
     get_context().override("treespec", return_hidden_states_mode="full")

@@ -2,14 +2,17 @@ import json
 import re
 from itertools import takewhile
 from pathlib import Path
+from unittest.mock import Mock
+from xml.etree import ElementTree
 
 import pytest
 import torch
-from transformers import BatchEncoding
+import transformers
 
 from tests.heads.test_decoding import TINY, expectations, target
 from tests.hf import tiny
 from treespec import hf
+from treespec.cli import _models
 from treespec.cli._bench import _measure, _report
 from treespec.cli._bench._prompts import BUILT_IN, Prompt, every_nth, read_prompts
 from treespec.drafters import Merged
@@ -76,7 +79,7 @@ def test_a_heads_acceptance_by_depth_follows_from_its_ranks():
     while at < 63:
         expected.append(len([*takewhile(lambda rank: rank == 0, case["ranks"][at])]))
         at += 1 + expected[-1]
-    inputs = [BatchEncoding({"input_ids": torch.tensor([case["ids"]])})]
+    inputs = [transformers.BatchEncoding({"input_ids": torch.tensor([case["ids"]])})]
     assert _measure.accepted_depths(target(), str(TINY / "dflash"), inputs, 64) == (
         4,
         expected[:-1],
@@ -96,6 +99,75 @@ def test_a_drafter_gets_its_acceptance_printed_and_saved(bench, tmp_path):
     depths = json.loads(Path("runs.json").read_text())["acceptance"]
     assert depths[0]["reached"] > depths[0]["accepted"] > 0
     assert _report.acceptance_table(depths) in out
+
+
+@pytest.mark.parametrize(("failure", "status"), [(KeyboardInterrupt, 130), (OSError, 2)])
+def test_finished_runs_are_saved_and_shown_whatever_stops_it(bench, monkeypatch, failure, status):
+    right, calls = hf.generate, iter(range(4))  # a warm-up and three turns
+
+    def generate(*inputs, **options):
+        if next(calls, None) is None:
+            raise failure
+        return right(*inputs, **options)
+
+    monkeypatch.setattr(hf, "generate", generate)
+    outcome = bench("--save", "runs.json", "--plot", "speed.svg")
+    saved = json.loads(Path("runs.json").read_text())
+    assert (outcome.status, saved["complete"], len(saved["runs"])) == (status, False, 9)
+    assert re.search("3/3.*It stopped early", outcome.out, re.DOTALL)
+    assert Path("speed.svg").exists()
+
+
+@pytest.mark.parametrize(
+    ("part", "failure", "status"), [("draw", ValueError, 2), ("table", BrokenPipeError, 141)]
+)
+def test_a_failed_plot_or_a_closed_pipe_loses_nothing(bench, monkeypatch, part, failure, status):
+    monkeypatch.setattr(_report, part, Mock(side_effect=failure))
+    monkeypatch.setattr("treespec.cli.os", Mock())
+    monkeypatch.setattr("sys.stdout", Mock())
+    assert bench("--every", 2, "--save", "runs.json", "--plot", "speed.svg").status == status
+    assert json.loads(Path("runs.json").read_text())["complete"]
+    assert Path("speed.svg").exists() == (part == "table")
+
+
+def test_a_category_stays_text(bench):
+    Path("odd.jsonl").write_text(
+        lines({"category": c, "prompt": "ab"} for c in ("\x1b[2J$a$", "\ud83d"))
+    )
+    out = bench("--prompts", "odd.jsonl", "--plot", "speed.svg").out
+    drawn = "".join(ElementTree.parse("speed.svg").getroot().itertext())
+    assert all(each in text for each in (r"\x1b[2J$a$", r"\ud83d") for text in (out, drawn))
+
+
+def test_a_temperature_and_concurrent_requests(bench):
+    def runs(*words):
+        assert bench(*words, "--save", "runs.json").status == 0
+        return [_report.Run(**each) for each in json.loads(Path("runs.json").read_text())["runs"]]
+
+    greedy, sampled = runs("--concurrency", 2), runs("--concurrency", 2, "--temperature", 3)
+    assert [(run.prompt, run.tokens) for run in greedy[::2]] == [("81+82", 40)] * 2 + [("161", 20)]
+    assert _report.tokens_per_pass(greedy, "plain") == 1
+    assert _report.tokens_per_pass(sampled, "treespec") < 1.3
+    assert _report.tokens_per_pass(greedy, "treespec") > 1.3
+
+
+def test_a_vision_language_model_whose_template_wants_parts(cli):
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    vision |= {"out_hidden_size": 32, "deepstack_visual_indexes": [0]}
+    config = transformers.Qwen3VLConfig(
+        text_config=tiny.SIZES | {"rope_parameters": rope}, vision_config=vision
+    )
+    transformers.Qwen3VLForConditionalGeneration(config).save_pretrained("m")
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content[0].text }}x{% endfor %}"
+    tokenizer.save_pretrained("m")
+    loaded = _models.load_tokenizer("m", _models.load_model("m", "cpu", "auto"))
+    assert loaded.decode(_models.encode(loaded, [[user("abc")]])["input_ids"][0]) == "abcx"
+    Path("a.txt").write_text("abab")
+    assert cli("bench", "m", "--prompts", "a.txt", "--max-new-tokens", 4).status == 0
+    assert cli("train", "m", "--out", "d", "--prompts", "a.txt", "--minutes", 0.1).status == 0
+    assert cli("generate", "abc", "--model", "m", "--drafter", "d", "--compare").status == 0
 
 
 def test_one_new_token_has_no_figure_without_the_prefill(bench):
@@ -209,6 +281,37 @@ class TestPrompts:
     def test_chats(self, text):
         assert read(text) == [Prompt("1", "prompts", [SYSTEM, user("Hi")], [])]
 
+    @pytest.mark.parametrize(
+        ("record", "chat", "later"),
+        [
+            (
+                {
+                    "conversations": [
+                        {"from": "human", "value": "Hi"},
+                        {"from": "gpt", "value": "No"},
+                    ]
+                    * 2
+                },
+                [user("Hi"), ANSWER, user("Hi")],
+                [],
+            ),
+            ({"prompt": ["Hi", "More"], "reference": ["No"]}, [user("Hi")], ["More"]),
+            ({"question": "Hi", "answer": "No"}, [user("Hi")], []),
+            ({"instruction": "Hi", "input": "you"}, [user("Hi\n\nyou")], []),
+            ({"url": "/v1", "body": {"model": "m", "messages": [user("Hi")]}}, [user("Hi")], []),
+            ({"body": {"input": "Hi", "instructions": "Be brief."}}, [SYSTEM, user("Hi")], []),
+        ],
+        ids=["ShareGPT", "MT-Bench", "GSM8K", "Alpaca", "a batch of chats", "of responses"],
+    )
+    def test_the_sets_that_people_have(self, record, chat, later, capsys):
+        assert read(lines([record | {"custom_id": "a"}])) == [Prompt("a", "prompts", chat, later)]
+        assert not capsys.readouterr().err
+
+    def test_what_the_model_is_not_given_is_named(self, capsys):
+        records = [{"prompt": "a", "context": "b"}, {"id": "empty", "conversations": []}]
+        assert len(read(lines(records))) == 1
+        assert re.search("left out: empty\n.*these keys: context", capsys.readouterr().err)
+
     def test_plain_lines_stay_text(self):
         texts = ["[INST] Grüße {{ 1 + 1 }}", '"Quoted", he said', "# no comment"]
         assert [each.chat for each in read("\n\n".join(texts))] == [[user(t)] for t in texts]
@@ -219,10 +322,13 @@ class TestPrompts:
         [
             ("\n \n", "a.txt", "1 to 100000 prompts, got 0"),
             (lines(QUESTIONS)[:-9], "a.txt", "not valid JSON.*line 3"),
-            ("[" * 10**6, "a.json", "not valid JSON"),
+            ("[" * 10**5, "a.json", "not valid JSON"),
             ('{"text": "a"}', "a.jsonl", r"prompt 1: expected one of the keys.*\['text'\]"),
             ('{"prompt": "a", "turns": ["b"]}', "a.jsonl", "could be turns or prompt"),
-            ('{"prompt": "a", "tools": [{}]}', "a.jsonl", "tools are not supported"),
+            ('{"prompt": "a", "tools": [{}]}', "a.jsonl", "it has tools, but media and tools"),
+            ('{"prompt": "a", "image_files": ["b"]}', "a.jsonl", "it has image_files"),
+            (lines([[ANSWER | {"tool_calls": [1]}, user("a")]]), "a.jsonl", "it has tool_calls"),
+            ("[" + "{}," * 5_000_000, "a.json", "at most 1000000 lists and objects"),
             ('{"turns": ["a"]}\n{"turns": []}', "a.jsonl", r"prompt 2: expected text, got \[\]"),
             (lines([[SYSTEM]]), "a.jsonl", 'no message has the role "user"'),
             (lines([[user([{"type": "image"}])]]), "a.jsonl", "expected text"),

@@ -4,7 +4,9 @@ import shutil
 import sys
 from pathlib import Path
 
+import peft
 import pytest
+import transformers
 
 from tests.heads.test_decoding import TINY
 from tests.hf import tiny
@@ -88,12 +90,17 @@ def test_a_trained_head(cli, tmp_path):
     lookup, head = (int(re.search(r"in (\d+) passes", each.err)[1]) for each in results)
     assert head < lookup
     status, _, err = cli(*words, "--drafter", target)
-    assert (status, "not that of an EAGLE-3" in err) == (2, True)
+    assert (status, "use --draft-model" in err) == (2, True)
 
 
-def test_a_released_abbreviation_still_means_the_draft_model(generate, answer, folder):
-    status, out, err = generate(PROMPT, "--draft", folder, "--shape", "1,1")
-    assert (status, out, "in 14 passes" in err) == (0, answer, True)
+def test_a_mistyped_folder(cli):
+    assert "there is no folder ./modle" in cli("generate", PROMPT, "--model", "./modle").err
+
+
+def test_an_adapter_without_a_tokenizer_takes_its_base_models(cli, folder, answer):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"])).save_pretrained("lora")
+    assert cli("generate", PROMPT, "--model", "lora", "--max-new-tokens", 40).out == answer
 
 
 @pytest.mark.parametrize(("dtype", "status"), [("float32", 1), ("bfloat16", 0)])

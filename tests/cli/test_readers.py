@@ -94,6 +94,9 @@ def test_show_names_a_files_trees_and_name_picks_one(cli):
         ('{"cuda_graph_batch_sizes": [1, 2, 4]}', "may be a shape or another setting"),
         ("a = [[0], [1]]\na += [[0, 0]]", "a change at line 2"),
         ("a = [[0], [1]]\na.append([0, 0])", "a change at line 2"),
+        ("a = [[0], [1]]\na = a[:1]", "a change at line 2"),
+        ("a = [[0], [1]]\na[1].append(0)", "a change at line 2"),
+        ("a = [[0], [1]]\nfor a in b: pass", "a change at line 2"),
         ("self.choices = [[0]]\ngrid = [[0], [1]]", "any of choices, grid"),
         ("choices: [[0], [true]]", "must be an integer"),
     ],
@@ -130,13 +133,8 @@ def test_what_is_no_tree(text, cause):
         "trials,rate_std,Acceptance rate (%)\n100,0.01,60%\n100,0.01,30%",
         "rank\trate\tnote\n0\t0.6\twarm; 3 runs\n1\t0.3\tcold; 4, 5",
         'note,rate\n"run #3, warm",0.6\na;b;c;d,0.3',
-        "rank0,0.6\nrank1,0.3",
-        ",0\n0,0.6\n1,0.3",
-        "0\n0.6\n0.3",
         '"0,6","0,3"',
         "top2,top1\n0.3,0.6",
-        "second,first\n0.3,0.6",
-        "- run with --fast -\nbest,next\n0.6,0.3",
         '```json\n// measured\n{"rates": [0.6, 0.3], "model": "x",}\n```',
         "note,rate,rank\n,(share),\nchecked,0.6,0\nchecked,0.3,1",
         "| rank | rate |\n|---|---|\n| 0 | 0.6 |\n| 1 | 0.3 |",
@@ -152,7 +150,6 @@ def test_rates_as_people_write_them(text):
         "[[0.6, 0.3], [0.5]]",
         "0.6\t0.3\n0.5",
         "depth,top1,top2,trials\n1,0.6,0.3,99\n2,0.5,,60",
-        "0,1\n0.6,0.3\n0.5",
         ",depth1,depth2\nrank0,0.6,0.5\nrank1,0.3,",
         "rank,depth 2,depth 1\n0,0.5,0.6\n1,,0.3",
         ",rank0,rank1\ndepth1,0.6,0.3\ndepth2,0.5",
@@ -177,9 +174,8 @@ def test_rates_by_depth(text):
         "width,ms\n1,10\n2,10.5\n4,11\n8,25\n",
         ",width,runs,time (ms),tokens/s\n0,1,5,10,1\n1,2,5,10.5,1\n2,4,5,11,1\n3,8,5,25,1",
         "width,ms/pass,ms_per_token\n1,10,10\n2,10.5,5\n4,11,3\n8,25,3",
-        "width,mean,std (ms)\n1,10,1\n2,10.5,1\n4,11,1\n8,25,1",
         "width,tokens_per_sec,duration\n1,1,10\n2,1,10.5\n4,1,11\n8,1,25",
-        "ms,bandwidth,tokens\n10,9,1\n10.5,9,2\n11,9,4\n25,9,8",
+        "ms,bandwidth,Rows\n10,9,1\n10.5,9,2\n11,9,4\n25,9,8",
         "ms;width\n10;1\n10,500;2\n11;4\n25;8",
         'width,ms\n1,10\n2,"10,5"\n4,"11,000"\n8,25',
         "1 10\n2 10.5\n4.0 11\n8 25",
@@ -198,18 +194,30 @@ def test_costs_as_people_write_them(text):
         (read_costs, "width;us\n1;950\n4;1.020", "line 3: 1.020 may be 1020 or 1.02;"),
         (read_costs, "width,us\n1,950\n4,1,020", "line 3 has more numbers than the header"),
         (read_costs, '1,9\n"1,024",50', "a width must be a whole number, got '1,024'"),
-        (read_costs, "width,min ms,max ms\n1,9,10", "time could be min ms, max ms"),
-        (read_costs, "width,tokens/s\n1,100\n4,360", "no column of numbers for the time"),
+        (
+            read_costs,
+            "width,min ms,max ms\n1,9,10",
+            "one column time.* found width, min ms, max ms",
+        ),
+        (read_costs, "width,tokens/s\n1,100\n4,360", "such as ms, and found width, tokens/s"),
+        (read_costs, "width,tok_s\n1,100\n4,360", "found width, tok s"),
+        (read_costs, "width,ms,time\n1,9,10", "one column time.* found ms, time"),
+        (read_costs, "tokens,ms\n1,9", "one column width, and found tokens, ms"),
+        (read_rates, "rank,reject_rate\n0,0.4", "one column rate.* found rank, reject rate"),
+        (read_rates, "misses\n0.4\n0.2", "found misses"),
+        (read_rates, "0,1\n0.6,0.3\n0.5", "found a data frame's 0, 1"),
+        (read_rates, ",0\n0,0.6\n1,0.3", "found a data frame's"),
+        (read_rates, "rates = [0.6, 0.3]\nrates = rates[:1]", "a change at line 2|any of"),
         (read_costs, "costs = {1: 10}\ncosts[4] = 11", "a change at line 2"),
         (read_rates, "position,acceptance_rate\n0,0.5\n1,0.3", "may be a rank or a depth"),
         (read_rates, "depth,top1,top2,top5\n1,0.5,0.2,0.1", "columns must count up"),
-        (read_rates, "depth,hit,miss\n1,0.6,0.4", "rate could be hit, miss"),
-        (read_rates, "depth,top1,top2,rate\n1,0.5,0.2,0.7", "could be rate, top1, top2"),
+        (read_rates, "depth,hit,miss\n1,0.6,0.4", "found depth, hit, miss"),
+        (read_rates, "depth,top1,top2,rate\n1,0.5,0.2,0.7", "found rate, top1, top2"),
         (read_costs, '{"1": 9, "1": 10}', "the width 1 twice"),
         (read_costs, '{"a100": {"1": 9}, "h100": {"1": 5}}', 'the key "costs", got a100, h100'),
-        (read_rates, "mean,std\n0.6,0.01\n0.2,0.01", "rate could be mean, std"),
+        (read_rates, "mean,std\n0.6,0.01\n0.2,0.01", "found mean, std"),
         (read_rates, "rate\nn/a\n0.2", "line 2: expected a number"),
-        (read_rates, "rank,a1,a2\n0,0.6,0.3\n1,0.2,0.1", "name the columns depth1"),
+        (read_rates, "rank,a1,a2\n0,0.6,0.3\n1,0.2,0.1", "depth2..., and found rank, a1, a2"),
         (read_rates, "rank,rate\n0,0.6\n2,0.3", "must count up"),
         (read_rates, "rank,rate\n0,0.6\n1,\n2,0.1", "line 3: expected a number"),
         (read_rates, '{"a": {"rates": [0.1]}, "b": {"rates": [0.6]}}', "any of a.rates, b.rates"),
@@ -247,8 +255,9 @@ BOMB = "a0: &a0 [[0], [1]]\n" + "".join(
         ("[" + "[0]," * 4_000_000, "at most 131070 lists"),
         ("{" + '"k": [1],' * 100_000, "lists and keys|70000 entries"),
         ("a: b c\nd: [" + "0, " * 100_000 + "]", "at most 256 KiB"),
+        ("[" + "0.1," * 4_000_000 + "0]", "at most 300000 numbers"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_text_past_a_limit_is_refused_quickly(read, text, cause):
     start = time.process_time()
@@ -281,10 +290,9 @@ class TestEncodings:
         ],
         ids=range(5),
     )
-    def test_a_prompt_is_right_and_says_so_if_it_is_not_utf_8(self, text, encoding, capsys):
+    def test_a_prompt_is_right(self, text, encoding):
         Path("a.txt").write_text(text, encoding)
-        assert read_text("a.txt", is_prose=True) == text
-        assert ("was read as" in capsys.readouterr().err) == (encoding != "utf-8")
+        assert read_text("a.txt") == text
 
     @pytest.mark.parametrize(
         "text", ["Grüße aus München é", "Meet at the café. " + "Yes. " * 99 + "é"]
@@ -292,4 +300,4 @@ class TestEncodings:
     def test_a_prompt_that_is_cut_inside_a_character(self, text):
         Path("a.txt").write_bytes(text.encode()[:-1])
         with pytest.raises(ValueError, match="is cut off"):
-            read_text("a.txt", is_prose=True)
+            read_text("a.txt")

@@ -99,3 +99,12 @@ def test_a_failed_plan_writes_nothing(cli, plot):
     Path("best.json").write_text("old")
     assert cli(*PLAN, "--save", "best.json", "--plot", plot).status == 2
     assert {path.name: path.read_text() for path in Path().iterdir()} == {"best.json": "old"}
+
+
+def test_saving_keeps_a_link_and_a_mode_and_takes_a_long_name(cli):
+    (real := Path("x" * 250)).write_text("old")
+    real.chmod(0o600)
+    Path("link.json").symlink_to(real)
+    assert cli(*PLAN, "--save", "link.json").status == 0
+    assert (Path("link.json").is_symlink(), real.stat().st_mode & 0o777) == (True, 0o600)
+    assert real.read_text().startswith("[[0]")

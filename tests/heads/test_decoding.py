@@ -94,11 +94,11 @@ def test_a_padded_batch_takes_the_passes_of_its_slowest_request(head):
 
 
 @trained
-@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.parametrize("options", sorted({*OPTIONS} - {"stop strings"}))
 @pytest.mark.long
 def test_every_option(head, options):
-    if options != "stop strings":  # The tiny tokenizer has another vocabulary.
-        compare(target(), BATCH, OPTIONS[options], make=lambda _: TINY / head)
+    """But for stop strings, as the tiny tokenizer has another vocabulary."""
+    compare(target(), BATCH, OPTIONS[options], make=lambda _: TINY / head)
 
 
 @trained

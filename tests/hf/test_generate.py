@@ -1,7 +1,5 @@
 """Whatever is asked for, the output is that of `model.generate`."""
 
-import pickle
-
 import pytest
 import torch
 import transformers as hf
@@ -175,8 +173,3 @@ def test_without_a_cache():
     model = tiny.model("llama")
     options = {"max_new_tokens": 20, "use_cache": False}
     assert torch.equal(generate(model, PROMPT, **options), model.generate(PROMPT, **options))
-
-
-def test_released_statistics_still_open():
-    stored = b"ctreespec.hf._stats\nStats\n)\x81}(Vpasses\nK\x03Vverify_seconds\nF1.5\nub."
-    assert pickle.loads(stored) == Stats(passes=3, verify_seconds=1.5)

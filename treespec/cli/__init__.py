@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from treespec import __version__
 from treespec.cli import _bench, _doctor, _generate, _plan, _serve, _show, _train
+from treespec.cli._files import printable
 
 __all__ = ["main"]
 
@@ -31,11 +32,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         status: int = modules[options.command].run(options)
         sys.stdout.flush()
-    except BrokenPipeError:  # The reader has seen enough.
+    except BrokenPipeError:  # The reader has seen enough, unless it has missed a measurement.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+        return 141 if options.command == "bench" else 0
     except (ValueError, TypeError, OSError, ImportError) as error:
-        print(f"treespec {options.command}: {error}", file=sys.stderr)
+        print(printable(f"treespec {options.command}: {error}"), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

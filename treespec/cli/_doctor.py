@@ -4,6 +4,7 @@ import platform
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from importlib import metadata
 from time import perf_counter
 from typing import Any
@@ -33,14 +34,24 @@ def run(options: Namespace) -> int:
         print(f"CuPy {cupy.__version__}")
         devices = cupy.cuda.runtime.getDeviceCount()
     except (ImportError, RuntimeError) as error:
-        print(f"No GPU was checked: {error}")
-        return 0
+        return unchecked(str(error))
     if not devices:
-        print("No GPU was checked: none was found")
-        return 0
+        return unchecked("CuPy found none")
     failures = sum(check_device(cupy, device) for device in range(devices))
     print(f"\n{failures} checks FAILED" if failures else "\nEvery result equals the host's.")
     return int(failures > 0)
+
+
+def unchecked(reason: str) -> int:
+    """It is a failure if there is a GPU that torch would use."""
+    print(f"No GPU was checked: {reason}")
+    with suppress(ImportError):
+        import torch
+
+        if torch.cuda.is_available():
+            print("FAILED: torch sees a GPU, and treespec's kernels cannot run on it")
+            return 1
+    return 0
 
 
 def installed(package: str) -> str:

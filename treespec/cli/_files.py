@@ -1,5 +1,6 @@
-"""Text as editors and shells save it, and results that are written whole or not at all."""
+"""The files that commands read and write, and their text in a terminal."""
 
+import io
 import os
 import re
 import sys
@@ -10,12 +11,12 @@ from typing import Any
 
 from treespec.core._literals import MAX_TEXT
 
+# Control codes but for newlines and tabs, marks that reorder text, and halves of characters.
+_UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
-def read_text(path: str, *, is_prose: bool = False) -> str:
-    """A file's text, or standard input's for ``-``, with newlines as ``\\n``.
 
-    Every letter of prose counts. Among numbers, a broken one in a title or a comment does no harm.
-    """
+def read_text(path: str) -> str:
+    """A file's text, or standard input's for ``-``, with newlines as ``\\n``."""
     import chardet
 
     with nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
@@ -25,14 +26,17 @@ def read_text(path: str, *, is_prose: bool = False) -> str:
     options: Any = {"encoding_era": chardet.EncodingEra.MODERN_WEB, "prefer_superset": True}
     encoding = chardet.detect(data, max_bytes=MAX_TEXT, **options)["encoding"] or "utf-8"
     try:
-        text = data.decode(encoding, "strict" if is_prose else "replace").rstrip("\0\x1a")
+        text = io.TextIOWrapper(io.BytesIO(data), encoding).read()
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is cut off, or not a text file: {error}") from None
     if "\0" in text:
         raise ValueError(f"{path} is not a text file")
-    if is_prose and not text.isascii() and not encoding.lower().startswith("utf"):
-        print(f"{path} is not UTF-8, so it was read as {encoding}", file=sys.stderr)
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text
+
+
+def printable(text: str) -> str:
+    """Spells out what a terminal would take for a command, and what a plot cannot hold."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def text_or_file(argument: str) -> str:
@@ -48,30 +52,12 @@ def check_writable(paths: list[Path], inputs: list[str]) -> None:
     """For a command that would otherwise find out after its work."""
     taken = {Path(each).resolve() for each in inputs}
     for path in paths:
-        if path.resolve() in taken:
-            raise ValueError(f"cannot write {path}: this command has another use for that file")
-        if path.exists() and not path.is_file():
-            raise ValueError(f"cannot write {path}: it is not a regular file")
         try:
-            tempfile.TemporaryFile(dir=path.parent).close()
-        except OSError as error:
-            raise ValueError(f"cannot write {path}: {error.strerror}") from None
-        taken.add(path.resolve())
-
-
-def write_files(contents: dict[Path, bytes]) -> None:
-    """Replaces the files only once all of them are written."""
-    check_writable(list(contents), [])
-    partials = {path: path.with_name(f".{path.name}.{os.getpid()}") for path in contents}
-    try:
-        for path, data in contents.items():
-            try:
-                partials[path].write_bytes(data)
-            except OSError as error:
-                raise ValueError(f"cannot write {path}: {error.strerror}") from None
-        for path, partial in partials.items():
-            partial.replace(path)
-    finally:
-        for partial in partials.values():
-            if partial.exists():
-                partial.unlink()
+            if (target := path.resolve()) in taken:
+                raise ValueError(f"cannot write {path}: this command has another use for that file")
+            if target.exists() and not target.is_file():
+                raise ValueError(f"cannot write {path}: it is not a regular file")
+            tempfile.TemporaryFile(dir=target.parent).close()
+        except (OSError, RuntimeError) as error:  # The second is for a loop of links.
+            raise ValueError(f"cannot write {path}: {getattr(error, 'strerror', error)}") from None
+        taken.add(target)

@@ -2,12 +2,12 @@
 
 import os
 import sys
-from argparse import SUPPRESS, ArgumentParser, Namespace
+from argparse import ArgumentParser, Namespace
 from time import perf_counter
 from typing import Any
 
 from treespec.cli import _models
-from treespec.cli._files import read_text, text_or_file
+from treespec.cli._files import printable, read_text, text_or_file
 from treespec.cli._readers import read_tree
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -22,8 +22,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     drafts = parser.add_mutually_exclusive_group().add_argument
     drafts("--drafter", help=_models.DRAFTER_HELP)
     drafts("--draft-model", help=_models.DRAFT_MODEL_HELP)
-    # Scripts may use these abbreviations, which --drafter would make ambiguous.
-    drafts("--dr", "--dra", "--draf", "--draft", dest="draft_model", help=SUPPRESS)
     add("--device", default="cpu", help="a torch device (default: %(default)s)")
     add("--dtype", choices=_models.DTYPES, help="(default: the checkpoint's)")
     add("--raw", action="store_true", help=_models.RAW_HELP)
@@ -36,7 +34,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--nodes", type=int, metavar="N", help="verify up to N nodes at every step")
     add("--shape", metavar="SHAPE_OR_FILE", help="draft this shape or these choices at every step")
     add("--name", help="which tree in that file")
-    add("--n", type=int, dest="nodes", help=SUPPRESS)  # --name would make it ambiguous.
     add("--compare", action="store_true", help="also decode plainly, and compare text and speed")
 
 
@@ -67,6 +64,7 @@ class Printer:
 
     def show(self, text: str, coloured: bool) -> None:
         new, self.printed = text[self.printed :], max(self.printed, len(text))
+        new = printable(new) if sys.stdout.isatty() else new
         print(f"{DRAFTED}{new}{PLAIN}" if coloured else new, end="", flush=True)
 
 
@@ -75,7 +73,7 @@ def read_prompt(options: Namespace) -> str:
     if prompt is None and options.file is None and sys.stdin.isatty():
         raise ValueError("give a prompt, --file, or text on standard input")
     if prompt in (None, "-"):
-        prompt = read_text(options.file or "-", is_prose=True).removesuffix("\n")
+        prompt = read_text(options.file or "-").removesuffix("\n")
     if not prompt.strip():
         raise ValueError("the prompt is empty")
     return prompt.encode(errors="replace").decode()

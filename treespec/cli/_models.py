@@ -1,6 +1,9 @@
 """A model and its drafter, as the commands' flags name them. torch is imported only to load."""
 
+import re
 from argparse import ArgumentParser, Namespace
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 DTYPES = ["float32", "bfloat16", "float16"]
@@ -9,6 +12,12 @@ DRAFTER_HELP = "a folder from train, a head's hub name or folder, or mtp for the
 DRAFT_MODEL_HELP = "draft with this smaller model, which has the same tokenizer"
 RAW_HELP = "continue the text, without the chat template"
 ROUNDING_NOTE = "in half precision, rounding decides near-tied tokens. Compare with --dtype float32"
+# For a chat template that reads only lists of parts, and would drop a message's plain text.
+AS_PARTS = (
+    "{% set all = namespace(messages=[]) %}{% for each in messages %}{% set all.messages = "
+    "all.messages + [dict(each, content=[{'type': 'text', 'text': each.content}])] %}{% endfor %}"
+    "{% set messages = all.messages %}"
+)
 
 
 def add_device_arguments(parser: ArgumentParser) -> None:
@@ -32,30 +41,62 @@ def device_and_dtype(options: Namespace) -> tuple[Any, str]:
 def load_model(name: str, device: Any, dtype: str) -> Any:
     import transformers
 
+    if re.match(r"\.{0,2}/|~", name) and not Path(name).is_dir():
+        raise ValueError(f"there is no folder {name}")
     transformers.logging.disable_progress_bar()
+    kind: Any = transformers.AutoModelForCausalLM
+    with suppress(OSError, ValueError):  # An adapter has no config of its own.
+        config = type(transformers.AutoConfig.from_pretrained(name, trust_remote_code=False))
+        takes_images = config in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        if takes_images and config not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            kind = transformers.AutoModelForImageTextToText
     try:
-        model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        return kind.from_pretrained(name, dtype=dtype).to(device)
     except OSError as error:
         raise OSError(f"cannot load the model {name}: {error}") from error
-    return model.to(device)
+
+
+def load_tokenizer(name: str, model: Any) -> Any:
+    """With a chat template that takes plain text, if the model has any."""
+    import transformers
+    from transformers.models.auto.tokenization_auto import get_tokenizer_config
+
+    adapters = getattr(model, "peft_config", {}).values()
+    if adapters and not get_tokenizer_config(name):
+        name = next(iter(adapters)).base_model_name_or_path
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+    if hasattr(model.config, "vision_config"):
+        own = transformers.ProcessorMixin.get_processor_dict
+        with suppress(OSError):  # It was saved without a processor.
+            tokenizer.chat_template = tokenizer.chat_template or own(name)[0].get("chat_template")
+        if isinstance(tokenizer.chat_template, str) and not _keeps_text(tokenizer):
+            tokenizer.chat_template = AS_PARTS + tokenizer.chat_template
+    return tokenizer
+
+
+def _keeps_text(tokenizer: Any) -> bool:
+    from jinja2 import TemplateError
+
+    with suppress(TemplateError):
+        chat = [{"role": "user", "content": "some words"}]
+        return "some words" in tokenizer.apply_chat_template(chat, tokenize=False)
+    return False
 
 
 def load(options: Namespace) -> tuple[Any, Any, dict[str, Any]]:
     """The model, its tokenizer, and the keywords that give `hf.generate` its drafter."""
     device, dtype = device_and_dtype(options)
-    import transformers
-
     from treespec import hf
 
     model = load_model(options.model, device, dtype)
-    tokenizer, drafting = transformers.AutoTokenizer.from_pretrained(options.model), {}
+    tokenizer, drafting = load_tokenizer(options.model, model), {}
     if options.drafter is not None:
         drafting["drafter"] = hf.load_drafter(options.drafter, model)
     if options.draft_model:
-        drafts_with = transformers.AutoTokenizer.from_pretrained(options.draft_model)
+        drafting["assistant_model"] = load_model(options.draft_model, device, dtype)
+        drafts_with = load_tokenizer(options.draft_model, drafting["assistant_model"])
         if not drafts_with.get_vocab().items() <= tokenizer.get_vocab().items():
             raise ValueError(f"{options.draft_model} has another tokenizer than {options.model}")
-        drafting["assistant_model"] = load_model(options.draft_model, device, dtype)
     return model, tokenizer, drafting
 
 

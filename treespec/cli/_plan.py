@@ -3,11 +3,13 @@
 import json
 import sys
 from argparse import ArgumentParser, Namespace
+from os.path import exists
 from pathlib import Path
 
-from treespec.cli._files import text_or_file, write_files
+from treespec.cli._files import check_writable, text_or_file
 from treespec.cli._plots import image_of, new_figure
 from treespec.cli._readers import read_costs, read_rates
+from treespec.core._files import write_together
 from treespec.core._shape import MAX_RANK
 from treespec.planning._costs import Costs
 from treespec.planning._plan import MAX_SHAPE_RANK, Curve, Plan
@@ -33,6 +35,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> int:
+    outputs = [path for path in (options.save, options.plot) if path]
+    check_writable(outputs, [each for each in (options.rates, options.costs) if exists(each)])
     rates = Rates(read_rates(text_or_file(options.rates)))
     for line in rates.table(MAX_DEPTHS if rates.by_depth else 1):
         if line[0] < line.max():
@@ -46,7 +50,7 @@ def run(options: Namespace) -> int:
         files[options.save] = f"{json.dumps(best.topology.choices)}\n".encode()
     if options.plot:
         files[options.plot] = plot(chain, tree, options.plot)
-    write_files(files)
+    write_together(files)
 
     print("              chain                 tree")
     print("width   tokens  speed-up   tokens  speed-up  depth")

@@ -7,7 +7,13 @@ from argparse import ArgumentParser, Namespace
 from time import monotonic
 
 from treespec.cli._bench._prompts import read_prompts
-from treespec.cli._models import MODEL_HELP, add_device_arguments, device_and_dtype, load_model
+from treespec.cli._models import (
+    MODEL_HELP,
+    add_device_arguments,
+    device_and_dtype,
+    load_model,
+    load_tokenizer,
+)
 
 EXIT_SECONDS = 3  # that Python takes to start and to end, with torch
 
@@ -30,8 +36,6 @@ def run(options: Namespace) -> int:
         raise ValueError(f"--minutes must be above 0, got {options.minutes}")
     found = None if options.prompts is None else read_prompts(options.prompts)
     device, dtype = device_and_dtype(options)
-    import transformers
-
     from treespec import hf
     from treespec.training._folder import check_folder
     from treespec.training._measuring import NODES
@@ -39,7 +43,7 @@ def run(options: Namespace) -> int:
 
     check_folder(options.out)
     model = load_model(options.model, device, dtype)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+    tokenizer = load_tokenizer(options.model, model)
     # Loading counts, but a long download may not take the whole budget.
     minutes = max(options.minutes - (monotonic() - start + EXIT_SECONDS) / 60, options.minutes / 2)
     try:

@@ -1,22 +1,30 @@
-"""Writing a file so that it is whole, or else as it was."""
+"""Writing files so that they are whole, or else as they were."""
 
 import os
 import uuid
+from collections.abc import Mapping
 from pathlib import Path
 
 
 def write_whole(path: str | os.PathLike[str], data: bytes) -> None:
-    target = Path(path).resolve()
-    temporary = target.with_name(f".{uuid.uuid4().hex}.part")
+    write_together({Path(path): data})
+
+
+def write_together(contents: Mapping[Path, bytes]) -> None:
+    """Replaces the files only once all are written. A link stays a link, and a mode stays too."""
+    partials = {path: path.resolve().with_name(f".{uuid.uuid4().hex}.part") for path in contents}
     try:
-        with temporary.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            temporary.chmod(target.stat().st_mode)
-        temporary.replace(target)
+        for path, partial in partials.items():
+            with partial.open("wb") as file:
+                if path.exists():  # before any data, which may be private
+                    partial.chmod(path.stat().st_mode)
+                file.write(contents[path])
+                file.flush()
+                os.fsync(file.fileno())
+        for path, partial in partials.items():
+            partial.replace(path.resolve())
     except OSError as error:
         raise OSError(error.errno, f"cannot write {path}: {error.strerror}") from None
     finally:
-        temporary.unlink(missing_ok=True)
+        for partial in partials.values():
+            partial.unlink(missing_ok=True)

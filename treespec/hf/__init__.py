@@ -13,12 +13,12 @@ except ModuleNotFoundError as error:
 
 from treespec.decode import BatchDrafter
 from treespec.decode._request import Request
+from treespec.decode._stats import Stats
 from treespec.heads._draft_model import ModelDrafter
 from treespec.hf._enable import disable, enable
 from treespec.hf._engine import Engine
 from treespec.hf._heads import load_drafter
 from treespec.hf._prepack import prepack
-from treespec.hf._stats import Stats
 from treespec.training._train import train
 
 __all__ = [

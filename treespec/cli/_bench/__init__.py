@@ -1,17 +1,22 @@
 """Time plain decoding, transformers' own speculation and trees on your model and prompts."""
 
 import json
+import math
 from argparse import ArgumentParser, Namespace
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from treespec import __version__
 from treespec.cli import _models
 from treespec.cli._bench import _report
-from treespec.cli._bench._prompts import BUILT_IN, Prompt, every_nth, read_prompts
-from treespec.cli._files import check_writable, write_files
+from treespec.cli._bench._prompts import BUILT_IN, Prompt, every_nth, in_batches, read_prompts
+from treespec.cli._files import check_writable, printable
 from treespec.cli._plots import image_of, new_figure
+from treespec.core._files import write_whole
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -20,10 +25,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     drafts = parser.add_mutually_exclusive_group().add_argument
     drafts("--drafter", help=_models.DRAFTER_HELP)
     drafts("--draft-model", help=_models.DRAFT_MODEL_HELP)
-    forms = "Spec-Bench's JSONL, chat messages, or a prompt a line (default: 13 of our own)"
+    forms = "JSON such as Spec-Bench's or ShareGPT's, or a prompt a line (default: 13 of our own)"
     add("--prompts", metavar="FILE", default=str(BUILT_IN), help=forms)
     add("--every", type=int, default=1, metavar="N", help="take every N-th prompt of a category")
     add("--max-new-tokens", type=int, default=128, metavar="N", help="(default: %(default)s)")
+    add("--temperature", type=float, default=0.0, help="0 is greedy (default: %(default)s)")
+    add("--concurrency", type=int, default=1, metavar="N", help="decode N requests as one batch")
     add("--raw", action="store_true", help=_models.RAW_HELP)
     _models.add_device_arguments(parser)
     add("--save", type=Path, metavar="FILE", help="write every run's figures, as JSON")
@@ -31,45 +38,87 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> int:
-    for name in ("every", "max_new_tokens"):
+    for name in ("every", "max_new_tokens", "concurrency"):
         if (value := getattr(options, name)) < 1:
             raise ValueError(f"--{name.replace('_', '-')} must be 1 or more, got {value}")
+    if not 0 <= options.temperature < math.inf:
+        raise ValueError(f"--temperature must be 0 or more, got {options.temperature}")
     prompts = every_nth(read_prompts(options.prompts), options.every)
     outputs = [path for path in (options.save, options.plot) if path]
     check_writable(outputs, inputs=[options.prompts])
     figure = options.plot and new_figure(options.plot, 6.4, 3)
     model, tokenizer, drafting = _models.load(options)
-    from treespec.cli._bench._measure import accepted_depths, measure, stock, trees
-
     for prompt in prompts:
         check_fits(prompt, model, tokenizer, options)
-    theirs = their_speculation(drafting, options.drafter == "mtp")
-    sides = {_report.PLAIN: stock(model), _report.OURS: trees(model, **drafting)}
-    sides |= {name: stock(model, **own) for name, own in theirs.items()}
-    batches = [[prompt] for prompt in prompts]
-    runs = measure(sides, batches, tokenizer, options.max_new_tokens, options.raw, theirs)
-    setup = describe(model, options)
-    print(f"{setup['model']}, {setup['dtype']}, on {setup['device']}\n\n{_report.table(runs)}")
-    if options.drafter:
-        inputs = (_models.encode(tokenizer, [each.chat], options.raw) for each in prompts)
-        depths = accepted_depths(model, options.drafter, inputs, options.max_new_tokens)
-        setup["acceptance"] = _report.acceptance(*depths)
-        print(f"\n{_report.acceptance_table(setup['acceptance'])}")
+    setup, runs = describe(model, options), list[_report.Run]()
+    setup["complete"] = False
 
-    files = {}
-    if options.save:
+    def save() -> None:
         saved = setup | {"runs": [asdict(each) for each in runs]}
-        files[options.save] = f"{json.dumps(saved, indent=1)}\n".encode()
-    if options.plot:
-        files[options.plot] = image_of(_report.draw(figure, runs), options.plot)
-    write_files(files)
+        write_whole(options.save, f"{json.dumps(saved, indent=1)}\n".encode())
+
+    def show() -> None:
+        print(printable(f"{setup['model']}, {setup['dtype']}, on {setup['device']}"))
+        print(f"\n{_report.table(runs)}")
+        if "acceptance" in setup:
+            print(f"\n{_report.acceptance_table(setup['acceptance'])}")
+        if not setup["complete"]:
+            print("\nIt stopped early. These are the runs that it finished.")
+
+    def plot() -> None:
+        write_whole(options.plot, image_of(_report.draw(figure, runs), options.plot))
+
+    try:
+        compare(model, tokenizer, drafting, prompts, options, runs)
+        if options.drafter and any(run.stats.get("method", "plain") != "plain" for run in runs):
+            setup["acceptance"] = acceptance(model, tokenizer, prompts, options)
+        setup["complete"] = True
+    finally:
+        # They run from the last to the first, each even if the ones before it have failed.
+        with ExitStack() as results:
+            for wanted, result in (options.plot, plot), (True, show), (options.save, save):
+                if wanted and runs:
+                    results.callback(result)
     differing = {each.prompt: None for each in runs if each.side == _report.OURS and not each.equal}
-    if differing and setup["dtype"] != "float32":
+    if differing and options.temperature and options.concurrency > 1:
+        print("\nSome texts differ, as they may: each side draws for a batch in its own order.")
+    elif differing and setup["dtype"] != "float32":
         print(f"\nSome texts differ, as they may: {_models.ROUNDING_NOTE}.")
     elif differing:
         print(f"\nThe text is NOT equal for {', '.join(differing)}.")
         return 1
     return 0
+
+
+def compare(
+    model: Any,
+    tokenizer: Any,
+    drafting: dict[str, Any],
+    prompts: list[Prompt],
+    options: Namespace,
+    runs: list[_report.Run],
+) -> None:
+    from treespec.cli._bench._measure import measure, stock, trees
+
+    ends = np.ravel(model.generation_config.eos_token_id).tolist()
+    theirs = their_speculation(drafting, options.drafter == "mtp")
+    if options.concurrency > 1:  # transformers drafts for one request alone.
+        theirs = {}
+        tokenizer.pad_token_id = tokenizer.pad_token_id or tokenizer.eos_token_id or 0
+    sides = {_report.PLAIN: stock(model), _report.OURS: trees(model, **drafting)}
+    sides |= {name: stock(model, **own) for name, own in theirs.items()}
+    given = in_batches(prompts, options.concurrency), tokenizer, options.max_new_tokens, options.raw
+    measure(sides, *given, theirs, temperature=options.temperature, ends=ends, runs=runs)
+
+
+def acceptance(
+    model: Any, tokenizer: Any, prompts: list[Prompt], options: Namespace
+) -> list[dict[str, int]]:
+    from treespec.cli._bench._measure import accepted_depths
+
+    inputs = (_models.encode(tokenizer, [each.chat], options.raw) for each in prompts)
+    depths = accepted_depths(model, options.drafter, inputs, options.max_new_tokens)
+    return _report.acceptance(*depths)
 
 
 def check_fits(prompt: Prompt, model: Any, tokenizer: Any, options: Namespace) -> None:
@@ -115,5 +164,7 @@ def describe(model: Any, options: Namespace) -> dict[str, Any]:
         "dtype": str(model.dtype).removeprefix("torch."),
         "device": device,
         "max_new_tokens": options.max_new_tokens,
+        "temperature": options.temperature,
+        "concurrency": options.concurrency,
         "versions": {"treespec": __version__, **versions},
     }

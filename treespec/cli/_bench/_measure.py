@@ -1,4 +1,4 @@
-"""Decoding each prompt greedily on every side, in an order that rotates."""
+"""Decoding each prompt on every side, in an order that rotates."""
 
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -8,6 +8,7 @@ from itertools import pairwise
 from time import perf_counter
 from typing import Any
 
+import torch
 from tqdm import tqdm
 
 from treespec import hf
@@ -58,12 +59,17 @@ def measure(
     new_tokens: int,
     raw: bool = False,
     optional: Collection[str] = (),
+    *,
+    temperature: float = 0.0,
+    ends: Collection[int] = (),
+    runs: list[Run] | None = None,
 ) -> list[Run]:
     """A run for each side, batch and turn. A later turn follows plain decoding's answer.
 
-    An `optional` side that fails is left out, with all its runs.
+    An `optional` side that fails is left out, with all its runs. If the measuring stops early,
+    `runs` has the turns that every side finished. `ends` are the model's end tokens.
     """
-    runs: list[Run] = []
+    runs, settings = [] if runs is None else runs, _settings(new_tokens, temperature)
     names, turns = list(sides), sum(1 + len(batch[0].later_turns) for batch in batches)
 
     @contextmanager
@@ -80,21 +86,21 @@ def measure(
     for name, side in sides.items():
         with trying(name):
             chats = [[{"role": "user", "content": WARM_UP}]] * len(batches[0])
-            side(encode(tokenizer, chats), None, **_greedy(24))
+            side(encode(tokenizer, chats), None, **_settings(24, temperature))
     with tqdm(total=turns * len(names), desc="measuring", unit="run") as progress:
         for batch in batches:
             chats = [list(prompt.chat) for prompt in batch]
             for turn in range(1 + len(batch[0].later_turns)):
-                first, results = len(runs) // len(names) % len(names), {}
+                first, results, seed = len(runs) // len(names) % len(names), {}, len(runs)
                 for name in names[first:] + names[:first]:
                     inputs = encode(tokenizer, chats, raw)
                     with trying(name):
-                        results[name] = _timed(sides[name], inputs, new_tokens)
+                        torch.manual_seed(seed)  # Each side draws alike.
+                        results[name] = _timed(sides[name], inputs, settings, ends)
                     progress.update()
                 answers = results[PLAIN][0]
-                for name in names:
-                    about = name, batch[0].id, batch[0].category, turn + 1
-                    runs.append(Run(*about, results[name][0] == answers, **results[name][1]))
+                about = "+".join(each.id for each in batch), batch[0].category, turn + 1
+                runs += [Run(n, *about, results[n][0] == answers, **results[n][1]) for n in names]
                 for chat, prompt, answer in zip(chats, batch, answers, strict=True):
                     text = tokenizer.decode(answer, skip_special_tokens=True)
                     for message in prompt.later_turns[turn : turn + 1]:
@@ -111,7 +117,7 @@ def accepted_depths(
     depth = min(DEEPEST, loaded._head.depth or DEEPEST) if type(loaded) is HeadDrafter else DEEPEST
     side, accepted = trees(model, drafter=drafter, shape=TreeShape([1] * depth)), []
     for own in inputs:
-        side(own, stats := hf.Stats(), streamer=(steps := StepEnds(stats)), **_greedy(new_tokens))
+        side(own, stats := hf.Stats(), streamer=(steps := StepEnds(stats)), **_settings(new_tokens))
         # The limit or an end token may have cut the last step short.
         accepted += [end - start - 1 for start, end in pairwise([*steps.tokens.values()][1:-1])]
     return depth, accepted
@@ -130,23 +136,32 @@ class StepEnds:
         pass
 
 
-def _timed(side: Side, inputs: Any, new_tokens: int) -> tuple[list[list[int]], dict[str, Any]]:
+def _timed(
+    side: Side, inputs: Any, settings: dict[str, Any], ends: Collection[int]
+) -> tuple[list[list[int]], dict[str, Any]]:
     stats, streamer, start = hf.Stats(), TokenTimes(), perf_counter()
-    output = side(inputs, stats, streamer=streamer, **_greedy(new_tokens))
+    output = side(inputs, stats, streamer=streamer, **settings)
     answers = output[:, inputs["input_ids"].shape[1] :].tolist()
     end = perf_counter()
+    for answer in answers:  # What follows an end token is a batch's padding.
+        del answer[next((at + 1 for at, each in enumerate(answer) if each in ends), len(answer)) :]
+    tokens = sum(map(len, answers))
+    # Each pass gives each running request one token that was not drafted. transformers drafts for
+    # no batch, and streams once a pass.
+    passes = stats.tokens - stats.drafted or (tokens if answers[1:] else len(streamer.times) - 1)
     return answers, {
-        "tokens": sum(map(len, answers)),
-        "passes": stats.passes or len(streamer.times) - 1,  # transformers streams once a pass.
+        "tokens": tokens,
+        "passes": passes,
         "seconds": end - start,
-        "decode_tokens": sum(map(len, answers)) - streamer.sizes[1],
+        "decode_tokens": tokens - streamer.sizes[1],
         "decode_seconds": end - streamer.times[1],
         "stats": asdict(stats) if stats.passes else {},
     }
 
 
-def _greedy(new_tokens: int) -> dict[str, Any]:
+def _settings(new_tokens: int, temperature: float = 0.0) -> dict[str, Any]:
     """Whatever the model's own `generation_config` says."""
     unset = dict.fromkeys(("temperature", "top_k", "top_p", "max_length"))
-    fixed = {"do_sample": False, "num_beams": 1, "return_dict_in_generate": False}
-    return {"max_new_tokens": new_tokens, **fixed, **unset}
+    fixed = {"do_sample": temperature > 0, "num_beams": 1, "return_dict_in_generate": False}
+    sampled = {"temperature": temperature, "top_k": 0} if temperature else {}
+    return {"max_new_tokens": new_tokens, **fixed, **unset, **sampled}

@@ -1,18 +1,29 @@
-"""Prompts: Spec-Bench's questions, chats, or plain lines."""
+"""Prompts, from the sets that people have. What a prompt holds is used, refused or noted."""
 
 import json
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from reprlib import repr as brief
 from typing import Any, NamedTuple
 
-from treespec.cli._files import read_text
+from treespec.cli._files import printable, read_text
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 MAX_PROMPTS = 100_000
-TEXT_KEYS = "turns", "messages", "prompt"
+MAX_VALUES = 1_000_000  # in a JSON file. Each takes far more memory than its text.
+TEXT_KEYS = "turns", "messages", "prompt", "conversations", "conversation", "question", "input"
+NAME_KEYS = "question_id", "prompt_id", "custom_id", "id"
+SYSTEM_KEYS = "system", "instructions"
+# Stored answers, and where a batch file would send a request. These are no part of a prompt.
+OTHER_KEYS = "answer", "completion", "reference", "method", "url", "model"
+UNSUPPORTED = re.compile(
+    r"(?i)(.*_)?(images?|img|audios?|videos?|tools|tool_calls|functions)(_.*)?"
+)
+SHAREGPT_ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bing", "bard"), "assistant")
 _SPACE = re.compile(r"[\s\ufeff]*")
 
 
@@ -24,22 +35,35 @@ class Prompt(NamedTuple):
 
 
 def read_prompts(path: str) -> list[Prompt]:
-    text, suffix = read_text(path, is_prose=True), Path(path).suffix.lower()
+    text, suffix = read_text(path), Path(path).suffix.lower()
     if suffix in (".csv", ".tsv", ".yaml", ".yml"):
         raise ValueError(f"{path}: give prompts as JSON, JSON lines, or a .txt of one a line")
     if text.count("\n") > 20 * MAX_PROMPTS:
         raise ValueError(f"{path} may have at most {MAX_PROMPTS} prompts")
     if suffix in (".json", ".jsonl") or re.match(r'\s*(\{|\[\s*[\[{"])', text):
-        entries = list(_json_entries(text, path))
+        if sum(map(text.count, "[{")) > MAX_VALUES or text.count(",") > 2 * MAX_VALUES:
+            raise ValueError(f"{path} may have at most {MAX_VALUES} lists and objects")
+        entries = list(islice(_json_entries(text, path), MAX_PROMPTS + 1))
     else:
-        lines = enumerate(text.split("\n"), 1)
-        entries = [(f"line {number}", line.strip()) for number, line in lines if line.strip()]
+        lines = ((f"line {n}", line.strip()) for n, line in enumerate(text.split("\n"), 1))
+        entries = list(islice((each for each in lines if each[1]), MAX_PROMPTS + 1))
     if not 0 < len(entries) <= MAX_PROMPTS:
-        raise ValueError(f"{path} must have 1 to {MAX_PROMPTS} prompts, got {len(entries)}")
-    return [
-        _prompt(entry, number, f"{path}, {where}")
-        for number, (where, entry) in enumerate(entries, 1)
-    ]
+        raise ValueError(
+            f"{path} must have 1 to {MAX_PROMPTS} prompts, got {len(entries) and 'more'}"
+        )
+    unused: set[str] = set()
+    found = [_prompt(e, n, f"{path}, {where}", unused) for n, (where, e) in enumerate(entries, 1)]
+    if not (prompts := [each for each in found if each.chat]):
+        raise ValueError(f'{path}: no message has the role "user"')
+    if left_out := [each.id for each in found if not each.chat]:
+        _note(f"{path}: {len(left_out)} chats have no user's message, and are left out", left_out)
+    if unused:
+        _note(f"{path}: the model is not given these keys", sorted(unused))
+    return prompts
+
+
+def _note(what: str, names: list[str]) -> None:
+    print(printable(f"{what}: {', '.join(names):.400}"), file=sys.stderr)
 
 
 def every_nth(prompts: list[Prompt], step: int) -> list[Prompt]:
@@ -53,10 +77,18 @@ def every_nth(prompts: list[Prompt], step: int) -> list[Prompt]:
     return chosen
 
 
+def in_batches(prompts: list[Prompt], size: int) -> list[list[Prompt]]:
+    """The prompts of a batch have one category, and as many turns."""
+    groups: dict[tuple[str, int], list[Prompt]] = {}
+    for prompt in prompts:
+        groups.setdefault((prompt.category, len(prompt.later_turns)), []).append(prompt)
+    return [own[at : at + size] for own in groups.values() for at in range(0, len(own), size)]
+
+
 def _json_entries(text: str, path: str) -> Iterator[tuple[str, Any]]:
     """From one JSON value, or several in a row. A list is one chat, or a list of prompts."""
     decoder, at, count = json.JSONDecoder(), 0, 0
-    while (at := _SPACE.match(text, at).end()) < len(text) and count <= MAX_PROMPTS:  # type: ignore[union-attr]
+    while (at := _SPACE.match(text, at).end()) < len(text):  # type: ignore[union-attr]
         try:
             value, at = decoder.raw_decode(text, at)
         except (ValueError, RecursionError) as error:
@@ -68,11 +100,16 @@ def _json_entries(text: str, path: str) -> Iterator[tuple[str, Any]]:
 
 def _is_chat(value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else None
-    return isinstance(first, dict) and "role" in first
+    return isinstance(first, dict) and ("role" in first or "from" in first)
 
 
-def _prompt(entry: Any, number: int, where: str) -> Prompt:
-    fields = entry if isinstance(entry, dict) else {"prompt": entry}
+def _prompt(entry: Any, number: int, where: str, unused: set[str]) -> Prompt:
+    fields = dict(entry) if isinstance(entry, dict) else {"prompt": entry}
+    if isinstance(fields.get("body"), dict):  # a line of one of OpenAI's batch files
+        fields |= fields.pop("body")
+    if isinstance(fields.get("instruction"), str):  # Alpaca's input is the instruction's material.
+        parts = fields.pop("instruction"), fields.pop("input", None)
+        fields["input"] = "\n\n".join(_text(each, where) for each in parts if each)
     keys = [key for key in TEXT_KEYS if fields.get(key) is not None]
     if len(keys) > 1:
         raise ValueError(f"{where}: the text could be {' or '.join(keys)}; keep one")
@@ -80,37 +117,52 @@ def _prompt(entry: Any, number: int, where: str) -> Prompt:
         raise ValueError(
             f"{where}: expected one of the keys {', '.join(TEXT_KEYS)}, got {brief(list(fields))}"
         )
-    if fields.get("tools"):
-        raise ValueError(f"{where}: tools are not supported; write them into a message")
+    _check_rest(fields, {*keys, *NAME_KEYS, *SYSTEM_KEYS, *OTHER_KEYS, "category"}, where, unused)
     given, later_turns = fields[keys[0]], []
-    if _is_chat(given):
-        chat = _chat(given, where)
+    if _is_chat(given) or (given == [] and keys == ["conversations"]):
+        chat = _chat(given, where, unused)
     else:
-        turns = given if keys == ["turns"] and isinstance(given, list) and given else [given]
+        turns = given if isinstance(given, list) and given else [given]
         first, *later_turns = (_text(turn, where) for turn in turns)
         chat = [{"role": "user", "content": first}]
-    if fields.get("system"):
-        chat.insert(0, {"role": "system", "content": _text(fields["system"], where)})
-    name, category = fields.get("question_id", fields.get("id", number)), fields.get("category")
-    category = "" if category is None else str(category).strip()
-    return Prompt(str(name), category or "prompts", chat, later_turns)
+    for key in SYSTEM_KEYS:
+        if fields.get(key) and chat:
+            chat.insert(0, {"role": "system", "content": _text(fields[key], where)})
+    name = next((fields[key] for key in NAME_KEYS if key in fields), number)
+    category = "" if fields.get("category") is None else fields["category"]
+    return Prompt(_label(name), _label(category) or "prompts", chat, later_turns)
 
 
-def _chat(messages: list[Any], where: str) -> list[dict[str, str]]:
+def _check_rest(fields: dict[str, Any], read: set[str], where: str, unused: set[str]) -> None:
+    for key in (key for key, value in fields.items() if value and key not in read):
+        if UNSUPPORTED.fullmatch(key[:100]):
+            raise ValueError(f"{where}: it has {key}, but media and tools are not supported")
+        unused.add(key)
+
+
+def _label(value: Any) -> str:
+    return printable(" ".join(str(value).split()))
+
+
+def _chat(messages: list[Any], where: str, unused: set[str]) -> list[dict[str, str]]:
     """Up to the user's last message, since a stored answer to it is what the model is to write."""
     chat = []
     for message in messages:
-        if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+        keys = (
+            ("from", "value") if _is_chat([message]) and "from" in message else ("role", "content")
+        )
+        if not isinstance(message, dict) or not isinstance(role := message.get(keys[0]), str):
             raise ValueError(f"{where}: a message needs a role and content, got {brief(message)}")
-        content = message.get("content")
+        content = message.get(keys[1])
         if isinstance(content, list) and all(map(_is_text_part, content)):
             content = "".join(part["text"] for part in content)
-        chat.append({"role": message["role"], "content": content})
-    while chat and chat[-1]["role"] != "user":
+        rest = {key: value for key, value in message.items() if key not in keys}
+        chat.append((SHAREGPT_ROLES.get(role, role), content, rest))
+    while chat and chat[-1][0] != "user":
         chat.pop()
-    if not chat:
-        raise ValueError(f'{where}: no message has the role "user"')
-    return [each | {"content": _text(each["content"], where, may_be_empty=True)} for each in chat]
+    for _, _, rest in chat:
+        _check_rest(rest, set(), where, unused)
+    return [{"role": role, "content": _text(c, where, may_be_empty=True)} for role, c, _ in chat]
 
 
 def _is_text_part(part: Any) -> bool:

@@ -20,7 +20,7 @@ class Run:
     turn: int
     equal: bool  # to plain decoding's
     tokens: int
-    passes: int
+    passes: int  # in a batch, summed over the requests that each pass served
     seconds: float
     decode_tokens: int  # after the first pass, which holds the prefill
     decode_seconds: float

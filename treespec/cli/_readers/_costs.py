@@ -4,27 +4,11 @@ import re
 from reprlib import repr as brief
 from typing import Any
 
-from treespec.cli._readers._documents import (
-    COMMENT,
-    NAME,
-    is_document,
-    plain,
-    value_of,
-)
-from treespec.cli._readers._tables import (
-    INDEX,
-    MAX_LINES,
-    Column,
-    number_in,
-    one_column,
-    read_cell,
-    read_table,
-)
+from treespec.cli._readers._documents import COMMENT, NAME, is_document, plain, value_of
+from treespec.cli._readers._tables import MAX_LINES, number_in, one_named, read_cell, read_table
 
-_WIDTH = r".*(width|rows).*"
-_TIME = r"(.*[\W_])?([mnuµμ]?s|sec\w*|time|latency|duration|costs?)([\W_].*)?"
-# A spread, a speed, or a time for one token.
-_NEITHER = rf"^({INDEX})$|std|err|speed|throughput|bandwidth|tps|(/|per[ _-]) ?(tok|row|s\b|sec)"
+_WIDTH, _UNIT = "(verify )?widths?|rows", "[mnuµμ]?s|(m|milli|micro)?sec(ond)?s?"
+_TIME = rf"(verify )?(time|latency|duration|costs?)( ?[(\[]?({_UNIT})[)\]]?)?|({_UNIT})(/pass)?"
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 
 
@@ -60,30 +44,16 @@ def _cost_pairs(text: str) -> list[tuple[str, Any]]:
     if is_document(text):
         value = value_of(text, "costs", "(verify_)?costs")
         return [("costs", pair) for pair in (value if isinstance(value, list) else [value])]
-    columns, delimiter = read_table(text, "costs", _WIDTH)
+    columns, delimiter = read_table(text, "costs", f"{_WIDTH}|{_TIME}")
     if any(column.name for column in columns):
-        columns = columns[not columns[0].name :]  # a data frame's index
-        columns = _width_and_time(columns)
+        width = one_named(columns, _WIDTH, "costs: expected one column width")
+        wanted = "costs: expected one column time, latency, duration or cost, or a unit such as ms"
+        columns = [width, one_named(columns, _TIME, wanted)]
     cells = {f"costs: line {line}": cell for c in columns[-1:] for line, cell in c.cells.items()}
     with_comma = {where: cell for where, cell in cells.items() if "," in cell}
     if delimiter != ";" and with_comma and all(map(_THOUSANDS.fullmatch, with_comma.values())):
         raise _ambiguous(*next(iter(with_comma.items())))
     return list(zip(cells, zip(*(c.cells.values() for c in columns), strict=True), strict=True))
-
-
-def _width_and_time(columns: list[Column]) -> list[Column]:
-    """By their names. One that no name fits must be the only column left; a width comes first."""
-    found: dict[str, list[Column]] = {_WIDTH: [], _TIME: [], ".*": []}
-    for column in columns:
-        if column.has_numbers and not re.search(_NEITHER, column.name):
-            found[next(kind for kind in found if re.fullmatch(kind, column.name))].append(column)
-    widths, times, others = found.values()
-    if not widths and not times:
-        widths, others = others[:1], others[1:]
-    return [
-        one_column(widths or others, "costs", "width"),
-        one_column(times or others, "costs", "time"),
-    ]
 
 
 def _ambiguous(where: str, cell: str) -> ValueError:

@@ -4,16 +4,18 @@ import ast
 import json
 import re
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
 from treespec.core._choices import MAX_PATHS
-from treespec.core._literals import read_lists, read_number
+from treespec.core._literals import MAX_TEXT, read_lists, read_number
+from treespec.planning._plan import MAX_DEPTH
 
 MAX_SETTINGS = 2**18  # characters of Python or YAML, whose parsers are slow and hungry
 MAX_NESTING = 32
-MAX_ITEMS = 2**21
+MAX_NUMBERS = 300_000  # of rates or costs
 TOO_DEEP = f"it may nest at most {MAX_NESTING} deep"
 
 _START = re.compile(
@@ -23,7 +25,6 @@ _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2212\xa0", "''\"\"- ", "\
 COMMENT = re.compile(r"(#|//).*")
 NAME = re.compile(r"""\s*+["']?[^\W\d][\w.]*+["']? *+[=:]""")
 _SLASH_COMMENT = re.compile(r"""("(?:[^"\\\n]|\\.)*+"?|'[^'\n]*+')|(?<!:)//.*""")
-_CHANGING = "append", "extend", "insert", "pop", "remove", "reverse", "update"
 _FLAG = re.compile(r"""--([\w-]++)[=\s]++(?:"([^"]*+)"|'([^']*+)'|([\[(][^-]*[\])]))""")
 
 
@@ -45,9 +46,14 @@ def is_document(text: str) -> bool:
     return bool(_START.search(text))
 
 
-def entries(text: str, what: str) -> list[tuple[tuple[str, ...], Any]]:
+def entries(text: str, what: str, most: int = MAX_TEXT // 3) -> list[tuple[tuple[str, ...], Any]]:
     """Every value, after the keys that lead to it. A text that is one list has no keys."""
     try:
+        lists, commas = sum(map(text.count, "[{:")), text.count(",")
+        if lists > 2 * MAX_PATHS:
+            raise PastLimit(f"it may hold at most {2 * MAX_PATHS} lists and keys")
+        if commas > min(most, MAX_NUMBERS + MAX_DEPTH * lists):
+            raise PastLimit(f"it may hold at most {MAX_NUMBERS} numbers, outside a tree's paths")
         return list(_walk(_parse(text), ()))
     except ValueError as error:
         raise ValueError(f"{what}: {error}") from None
@@ -55,7 +61,7 @@ def entries(text: str, what: str) -> list[tuple[tuple[str, ...], Any]]:
 
 def value_of(text: str, what: str, key: str) -> Any:
     """That of the outermost such key, or else the document's only one."""
-    found = entries(text, what)
+    found = entries(text, what, MAX_NUMBERS)
     if named := [(keys, value) for keys, value in found if keys and re.fullmatch(key, keys[-1])]:
         outermost = min(len(keys) for keys, _ in named)
         rivals = [(".".join(keys), value) for keys, value in named if len(keys) == outermost]
@@ -80,8 +86,6 @@ def names_in(pairs: Any) -> str:
 
 
 def _parse(text: str) -> Any:
-    if sum(map(text.count, "[{:")) > 2 * MAX_PATHS or text.count(",") > 4 * MAX_ITEMS:
-        raise PastLimit(f"it may hold at most {2 * MAX_PATHS} lists and keys")
     faults = []
     parsers = {"JSON": _json, "a list": _list, "Python": _python, "YAML": _yaml, "flags": _flags}
     for name, parse in parsers.items():
@@ -134,26 +138,39 @@ def _small(parse: Callable[[str], Any]) -> Callable[[str], Any]:
 
 @_small
 def _python(text: str) -> Any:
-    """Its assignments and keyword arguments, or its one expression."""
+    """Its keyword arguments and assignments, or its one expression.
+
+    A name that is assigned again, or whose value may be changed in place, gives no value.
+    """
     with warnings.catch_warnings(action="ignore"):
         module = ast.parse(_SLASH_COMMENT.sub(r"\1", text).strip(), "the text")
-    found, changes = Pairs(), {}
+    keywords, assigned, writes, lines = Pairs(), Pairs(), Counter[str](), {}
     for node in ast.walk(module):
+        written: list[ast.expr] = []
         match node:
-            case ast.keyword(str(name), value):
-                found.append((name, _literal(value)))
-            case ast.Assign([target], value) | ast.AnnAssign(target, _, ast.expr() as value):
-                found.append((_name_of(target), _literal(value)))
-            case ast.AugAssign(target) | ast.Subscript(target, _, ast.Store() | ast.Del()):
-                changes[_name_of(target)] = f"a change at line {node.lineno}"
-            case ast.Call(ast.Attribute(target, method)) if method in _CHANGING:
-                changes[_name_of(target)] = f"a change at line {node.lineno}"
             case ast.Module([ast.Expr(ast.Dict() | ast.List() | ast.Tuple() as value)]):
                 return _literal(value)
-    for name, held in found:
-        if name in changes and isinstance(held, list):  # Whoever reads it then refuses it.
-            held.append((changes[name],) * 2 if isinstance(held, Pairs) else changes[name])
-    return found or None
+            case ast.keyword(str(name), value):
+                keywords.append((name, _literal(value)))
+            case ast.Assign([target], value) | ast.AnnAssign(target, _, ast.expr() as value):
+                assigned.append((_name_of(target), _literal(value)))
+            case ast.Call(ast.Attribute(owner)):
+                written = [owner]
+            case ast.Name(ctx=ast.Store() | ast.Del()) | ast.Attribute(ctx=ast.Store() | ast.Del()):
+                written = [node]
+            case ast.Subscript(owner, _, ast.Store() | ast.Del()):
+                written = [node, owner] if _name_of(node) else [owner]
+        for each in written:
+            while isinstance(each, ast.Subscript) and not _name_of(each):
+                each = each.value
+            writes[_name_of(each)] += 1
+            lines[_name_of(each)] = each.lineno
+    for at, (name, held) in enumerate(assigned):
+        if writes[name] > 1 and isinstance(held, list):  # Whoever reads it then refuses it.
+            change = f"a change at line {lines[name]}"
+            spoiled = Pairs([(change, change)]) if isinstance(held, Pairs) else [[change]]
+            assigned[at] = name, spoiled
+    return Pairs(assigned + keywords) or None
 
 
 def _name_of(target: ast.expr) -> str:

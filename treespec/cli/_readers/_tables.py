@@ -7,62 +7,56 @@ from itertools import takewhile
 from reprlib import repr as brief
 from typing import NamedTuple
 
-from treespec.cli._readers._documents import names_in
+from treespec.cli._readers._documents import MAX_NUMBERS, names_in
 from treespec.core._literals import read_number
 
 MAX_LINES = 70_000
-MAX_CELLS = 2_000_000
-MAX_NAME = 200  # The patterns for names backtrack, so they get no more.
-INDEX = "index|unnamed: 0"  # what data frames call theirs
-
-# A spreadsheet's #N/A is a cell.
+# A spreadsheet's #N/A is a cell, and no comment.
 _COMMENTED = re.compile(r"([-+.,%\deE ]*+)(?:#(?!N/A|[A-Z/0]+[!?])|//)")
-_NUMERIC = re.compile(r"[-+]?\.?\d")
-
-
-Rows = list[tuple[int, list[str]]]  # each after the number of its line
+# A failed measurement counts as a value, or its line would be dropped as a title.
+_VALUE = re.compile(r"(?i)[-+]?\.?\d|(nan|inf|#?n/?a|null)$|#\S+[!?]$")
 
 
 class Column(NamedTuple):
-    name: str  # in lower case; "" without a header
+    name: str  # in lower case, with a space for each underscore; "" without a header
     cells: dict[int, str]  # by line
-
-    @property
-    def has_numbers(self) -> bool:
-        return any(map(_NUMERIC.match, self.cells.values()))
 
 
 def read_table(text: str, what: str, known: str) -> tuple[list[Column], str]:
     """The columns, and the delimiter. The header is the line that has a `known` name."""
-    lines = text.count("\n")
-    if lines > MAX_LINES or lines + max(map(text.count, "\t;|, ")) > MAX_CELLS:
-        raise ValueError(f"{what} may have at most {MAX_LINES} lines and {MAX_CELLS} cells")
+    lines, limits = text.count("\n"), f"at most {MAX_LINES} lines and {MAX_NUMBERS} cells"
+    if lines > MAX_LINES or lines + max(map(text.count, "\t;|, ")) > MAX_NUMBERS:
+        raise ValueError(f"{what} may have {limits}")
 
     def numbers_with(delimiter: str) -> int:
         rows = _rows(text[:20_000], delimiter, what)
         return sum(number_in(cell) is not None for _, row in rows for cell in row)
 
     delimiter = max([each for each in "\t;|, " if each in text] or ",", key=numbers_with)
-    rows = list(_rows(text, delimiter, what))
-    header, rows = _split_header(rows, known, has_fractions="." in text)
-    header = [" ".join(name[:MAX_NAME].lower().split()) for name in header]
+    header, rows = _split_header(dict(_rows(text, delimiter, what)), known)
     if not rows:
         raise ValueError(f"{what}: found no numbers in {brief(text)}")
-    width = max(len(row) for _, row in rows)
-    if width * len(rows) > MAX_CELLS:
-        raise ValueError(f"{what} may have at most {MAX_CELLS} cells")
-    columns = [
-        Column("".join(header[at : at + 1]), {line: "".join(r[at : at + 1]) for line, r in rows})
-        for at in range(width)
-    ]
-    for column in columns[len(header) :] if header else ():
-        for line, cell in column.cells.items():
-            if _NUMERIC.match(cell):
-                raise ValueError(
-                    f"{what}: line {line} has more numbers than the header has names; write 0.6 "
-                    "for 0,6 and 1020 for 1,020, or put semicolons between decimal commas"
-                )
-    return columns, delimiter
+    if (width := max(map(len, [header, *rows.values()]))) * len(rows) > MAX_NUMBERS:
+        raise ValueError(f"{what} may have {limits}")
+    for line, row in rows.items():
+        if header and any(map(_VALUE.match, row[len(header) :])):
+            raise ValueError(
+                f"{what}: line {line} has more numbers than the header has names; write 0.6 "
+                "for 0,6 and 1020 for 1,020, or put semicolons between decimal commas"
+            )
+    cells = ({line: "".join(r[at : at + 1]) for line, r in rows.items()} for at in range(width))
+    return list(map(Column, header + [""] * width, cells)), delimiter
+
+
+def named(columns: list[Column], pattern: str) -> list[Column]:
+    return [each for each in columns if re.fullmatch(pattern, each.name)]
+
+
+def one_named(columns: list[Column], pattern: str, wanted: str) -> Column:
+    """`wanted` begins the error's message."""
+    if len(found := named(columns, pattern)) != 1:
+        raise ValueError(f"{wanted}, and found {names_in(found or columns)}")
+    return found[0]
 
 
 def number_in(cell: str) -> float | None:
@@ -78,7 +72,7 @@ def read_cell(cell: str, where: str) -> float:
 
 
 def _rows(text: str, delimiter: str, what: str) -> Iterator[tuple[int, list[str]]]:
-    """Without comments or empty cells at its end."""
+    """Each after the number of its line, without comments or empty cells at its end."""
     lines = (line.rstrip() + "\n" for line in text.split("\n"))
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     try:
@@ -97,39 +91,18 @@ def _rows(text: str, delimiter: str, what: str) -> Iterator[tuple[int, list[str]
         raise ValueError(f"{what}: line {reader.line_num}: {error}") from None
 
 
-def _split_header(rows: Rows, known: str, has_fractions: bool) -> tuple[list[str], Rows]:
-    """A line of one cell is a title. Above a header with a known name, titles may hold numbers."""
-    headers = [
-        at
-        for at, (_, row) in enumerate(rows[:20])
-        if len(row) > 1
-        and not _has_numbers(row)
-        and any(re.fullmatch(known, cell[:MAX_NAME], re.I) for cell in row)
-    ]
-    rows = rows[max(headers, key=lambda at: len(rows[at][1]), default=0) :]
-    words = [row for _, row in takewhile(lambda row: not _has_numbers(row[1]), rows)]
-    header, rows = next((row for row in words if len(row) > 1), []), rows[len(words) :]
-    if not header and has_fractions and len(rows) > 1 and _counts_columns(rows[0][1]):
-        return rows[0][1], rows[1:]
-    return header, rows
+def _split_header(rows: dict[int, list[str]], known: str) -> tuple[list[str], dict[int, list[str]]]:
+    """The header is the widest line with a known name, or else the words above the numbers."""
 
+    def is_words(line: int) -> bool:
+        return not any(map(_VALUE.match, rows[line]))
 
-def _has_numbers(row: list[str]) -> bool:
-    """A failed measurement counts, or its line would be dropped as a title."""
-    return any(
-        re.match(r"(?i)[-+]?\.?\d(?!st|nd|rd|th)|(nan|inf|#?n/?a|null)$|#\S+[!?]$", c) for c in row
-    )
-
-
-def _counts_columns(row: list[str]) -> bool:
-    """Whether this is the header that a data frame gives unnamed columns."""
-    names = row[1:] if row[0] == "" else row
-    return names == [str(index) for index in range(len(names))]
-
-
-def one_column(columns: list[Column], what: str, name: str) -> Column:
-    if not columns:
-        raise ValueError(f"{what}: found no column of numbers for the {name}")
-    if len(columns) > 1:
-        raise ValueError(f"{what}: the {name} could be {names_in(columns)}; keep one, named {name}")
-    return columns[0]
+    names = {
+        line: [" ".join(cell[:200].lower().replace("_", " ").split()) for cell in rows[line]]
+        for line in filter(is_words, [*rows][:20])
+    }
+    headers = [line for line in names if any(re.fullmatch(known, each) for each in names[line])]
+    start = max(headers, key=lambda line: len(names[line]), default=0)
+    words = [*takewhile(is_words, (line for line in rows if line >= start))]
+    header = names.get(start or next((n for n in words if len(rows[n]) > 1), max([0, *words])), [])
+    return header, {line: row for line, row in rows.items() if line > max([0, *words])}

@@ -242,6 +242,14 @@ def test_a_shape_is_drafted_to_its_full_depth():
     assert stats.rows > 11 * (stats.passes - 1)
 
 
+def test_a_head_that_rests_through_a_call_reads_nothing():
+    drafter, calls = load_drafter(TINY / "eagle3", target()), []
+    drafter._head.trial.is_open, drafter._accounts.rests[0] = False, 99
+    drafter._head.fc.register_forward_hook(lambda *_: calls.append(1))
+    generate(target(), tiny.PROMPT, max_new_tokens=30, drafter=drafter)
+    assert not calls
+
+
 def test_a_head_rests_while_the_lookup_copies_and_drafts_where_it_pays(monkeypatch):
     """The costs are fixed here: the head takes a sixth of a step."""
     calls, propose = [], HeadDrafts.propose

@@ -27,7 +27,7 @@ SHAPE = in_choice_order(Topology.from_choices(PATHS))
 FAMILIES = ["eagle3", "dflash", "dspark, rnn", "mtp, glm", "mtp, deepseek", "gemma4, clustered"]
 FAMILIES += ["mtp, qwen", "dflash2", "peagle", "xpress"]
 RULES = "eagle3, the last layer", "eagle3, a partial rotation"
-READ = "self.last.copy_(self._read(self.context, path, self.last))"
+READ = "self.last.copy_(self._read(self.context, _Path(states, *given), self.last))"
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values`")  # in the oracles
 
 
@@ -135,7 +135,9 @@ def test_after_steps_in_which_the_head_rested(cases, name, monkeypatch):
     """The requests' paths differ in length, so the rows that it catches up on must close up."""
     monkeypatch.setattr(Credit, "book", lambda *_: 2)
     monkeypatch.setattr(_merging, "SURENESS", [])
-    decode_and_check(cases(name), monkeypatch, BATCH, depths=(2, 1, 3))
+    drafter = load_drafter(cases(name).name, cases(name).model)
+    drafter._accounts.rests[0] = 1  # It has not even read the prompts when it first drafts.
+    decode_and_check(cases(name), monkeypatch, BATCH, drafter=drafter, depths=(2, 1, 3))
 
 
 @pytest.mark.parametrize("name", ["eagle3", "dflash, a window", "mtp, deepseek"])
@@ -168,12 +170,8 @@ def test_with_a_cache_from_an_earlier_turn(cases, name, cut, monkeypatch):
 @pytest.mark.parametrize(
     ("function", "right", "wrong"),
     [
-        (
-            HeadDrafts.commit_path,
-            "accepted.rows[:, path].clamp",
-            "(accepted.rows[:, path] - 1).clamp",
-        ),
-        (HeadDrafts.commit_path, "state.position.clone()", "state.position + 1"),
+        (HeadDrafts._note, "+ accepted.rows", "+ (accepted.rows - 1).clip(0)"),
+        (HeadDrafts._note, "slots.position - counts", "slots.position - counts + 1"),
         # The second row of each path goes back to what a draft had left there.
         (
             HeadDrafts._catch_up,

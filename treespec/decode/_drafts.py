@@ -87,6 +87,10 @@ class DeviceDrafts(Drafts):
     def __init__(self, slots: Slots) -> None:
         self.slots, self.workspace = slots, slots.workspace
 
+    def add_later(self, own: slice, requests: list[Request], prefill: Prefill) -> None:
+        """As `add`, but it may put the work off until it drafts."""
+        self.add(own, requests, prefill)
+
     def prepare(self, nodes: int, cost: float) -> Hashable:
         """The host's part of a draft. Returns the Python values that `draft` depends on."""
 

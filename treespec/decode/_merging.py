@@ -16,6 +16,7 @@ from treespec.decode._sizing import Credit
 
 SURENESS = [0.5, 0.8]  # the edges between bands of the chance of the lookup's best guess
 REST_FACTOR = 3  # A head rests longer than a lone drafter would, since the lookup goes on drafting.
+LONGEST_REST = 512  # before that factor. Each rest doubles, so none is longer than all before it.
 
 
 class _Outcome(NamedTuple):
@@ -29,7 +30,7 @@ class HeadAccounts:
     """For each band of `SURENESS`: what the head has earned there, and its steps still to rest."""
 
     def __init__(self) -> None:
-        self.credits, self.rests = [Credit(2), Credit(1), Credit(0)], [0, 0, 0]
+        self.credits, self.rests = [Credit(each, LONGEST_REST) for each in (2, 1, 0)], [0, 0, 0]
 
 
 class MergedDrafts(Drafts):
@@ -43,12 +44,14 @@ class MergedDrafts(Drafts):
         self.head, self.lookup = head, lookup
         self.accounts = HeadAccounts()
         self._band = 0
+        self._is_behind = False  # whether the head's next draft must first read a prompt
         self._cost = 0.0  # what the head's time has been worth of late, in tokens
         self._alone: Candidates | None = None  # the lookup's, in a step in which the head drafted
         self._outcome: _Outcome | None = None  # of such a step
 
     def add(self, own: slice, requests: list[Request], prefill: Prefill) -> None:
-        self.head.add(own, requests, prefill)
+        self._is_behind = self.accounts.rests[0] > 0
+        (self.head.add_later if self._is_behind else self.head.add)(own, requests, prefill)
         self.lookup.add(own, requests, prefill)
         self.reads_logits = self.lookup.reads_logits
 
@@ -59,8 +62,10 @@ class MergedDrafts(Drafts):
         found, live = self.lookup.propose(nodes, cost), self.head.slots.remaining > 0
         sureness = float((np.exp(found.logprobs) * (found.parents == 0))[live, 1:].max(1).min())
         self._band = int(np.searchsorted(SURENESS, sureness))
-        if self.accounts.rests[self._band] > 0:
-            self.accounts.rests[self._band] -= 1
+        rests = self.accounts.rests
+        # A head that does not pay where the lookup is less sure cannot pay here.
+        if any(rests[: self._band + 1]):
+            rests[self._band] = max(0, rests[self._band] - 1)
             found.sources[:] = Source.LOOKUP_WHILE_HEAD_RESTS
             return found
         # The head can win only the chance that the lookup leaves, so its time weighs more.
@@ -83,7 +88,9 @@ class MergedDrafts(Drafts):
             self._outcome = _Outcome(total / len(live), (total - without) / len(live))
 
     def pay(self, share: float) -> None:
-        if self._outcome is not None and share:
+        if self._outcome is not None and self._is_behind:  # That step's time says nothing.
+            self._is_behind = False
+        elif self._outcome is not None and share:
             tokens, gained = self._outcome
             self._cost += (share * tokens - self._cost) / 4
             rest = self.accounts.credits[self._band].book(gained - share * tokens)

@@ -77,15 +77,15 @@ class Batching:
 class Credit:
     """What some drafting has gained of late, less its cost. In debt it rests, for ever longer."""
 
-    def __init__(self, balance: float) -> None:
-        self.balance, self._next_rest = balance, 2
+    def __init__(self, balance: float, longest: int = LONGEST_REST) -> None:
+        self.balance, self.longest, self._next_rest = balance, longest, 2
 
     def book(self, amount: float, wasted_steps: int = 0) -> int:
         """Returns the steps to rest for. One slow moment of a busy machine must not give many."""
         self.balance, rest = min(self.balance + amount, 4), 0
         if self.balance < 0:
-            rest = min(max(self._next_rest, min(wasted_steps, 8 * self._next_rest)), LONGEST_REST)
-            self.balance, self._next_rest = 0, min(2 * self._next_rest, LONGEST_REST)
+            rest = min(max(self._next_rest, min(wasted_steps, 8 * self._next_rest)), self.longest)
+            self.balance, self._next_rest = 0, min(2 * self._next_rest, self.longest)
         elif self.balance > 2:
             self._next_rest = 2
         return rest

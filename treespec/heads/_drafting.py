@@ -31,6 +31,7 @@ from treespec.targets._models import weights_in_pass
 
 DEPTH = 7  # of a scored tree, where the head sets no limit
 PROMPT_ROWS = 256  # in one pass
+MOST_UNREAD = 2048  # rows of hidden states that wait for a resting head
 MOST_NODES = 2047  # in a scored tree. Any more would be too unlikely to be worth their rows.
 
 
@@ -42,7 +43,15 @@ class _Path(NamedTuple):
     counts: Tensor
     root: Tensor
     position: Tensor
-    past: Tensor
+
+
+class _Step(NamedTuple):
+    """What the target gave in a step, as it gave it."""
+
+    states: tuple[Tensor, ...]  # [rows, H]
+    rows: Integers  # [B, N]: each slot's path among them
+    tokens: Integers  # [B, N]
+    counts: Integers
 
 
 class HeadDrafts(DeviceDrafts):
@@ -69,33 +78,46 @@ class HeadDrafts(DeviceDrafts):
         self.shaped = shape and workspace.keep("shape", lambda: Shaped(shape, workspace.device))
         self.nodes, self.level_cost, self.levels = WIDEST - 1, 0.0, 1
         self._shifts, self._ends = np.zeros((2, len(slots)), np.int64)
-        # Without graphs it reads them only when it next drafts, so a head that rests costs little.
-        self._unread: list[_Path] = []
+        # Without graphs it reads a text only when it next drafts, so it costs nothing at rest.
+        self._unread_prompts: tuple[slice, Prefill, Integers] | None = None  # with their roots
+        self._unread: list[_Step] = []
+        self._unread_from = np.zeros((3, len(slots)), np.int64)  # roots, positions and pasts
+        self.states: tuple[Tensor, ...] = ()  # of the step that `learn` is about to get
         self._has_drafted = False  # in this step
         self._guesses: Integers | None = None  # each slot's likeliest next token, during its trial
 
     def add(self, own: slice, requests: list[Request], prefill: Prefill) -> None:
+        self.add_later(own, requests, prefill)
+        self._catch_up()
+
+    def add_later(self, own: slice, requests: list[Request], prefill: Prefill) -> None:
         self._catch_up()
         if self._guesses is not None:
             self._guesses[own] = -1
-        context, rows, last = self._read_prompts(own, prefill)
+        self._unread_prompts, self._ends[own] = (
+            (own, prefill, self.slots.root[own].copy()),
+            prefill.length,
+        )
+        rows = prefill.output.hidden_states[0].shape[:2].numel()
+        if self.workspace.captured or rows > MOST_UNREAD:
+            self._catch_up()
+
+    def _add_prompts(self, own: slice, prefill: Prefill, roots: Integers) -> None:
+        context, rows, last = self._read_prompts(prefill, roots)
         self.context.load(own, context.layers(slice(None), int(rows.max())), int(rows.max()))
-        self._shifts[own], self._ends[own] = prefill.length - rows, prefill.length
+        self._shifts[own] = prefill.length - rows
         self.shifts = self.workspace.upload("head's shifts", self._shifts)
         shape = len(self.slots), *last.shape[1:]
         self.last = self.workspace.buffer("head's last", shape, last.dtype, last.device)
         self.last[own] = last
 
-    def _read_prompts(self, own: slice, prefill: Prefill) -> tuple[Context, Integers, Tensor]:
+    def _read_prompts(self, prefill: Prefill, roots: Integers) -> tuple[Context, Integers, Tensor]:
         """Reads them into a cache of their own, so that no pass has rows for the other slots.
 
         Also returns the rows that each has there, and what its first draft starts from.
         """
-        states, device, state = (
-            prefill.output.hidden_states,
-            self.workspace.device,
-            self.slots.upload(),
-        )
+        states, device = prefill.output.hidden_states, self.workspace.device
+        root, ends = torch.from_numpy(np.stack([roots, prefill.positions + 1])).to(device)
         batch, length = states[0].shape[:2]
         context, rows = Context(self.head, Workspace(device), batch), np.zeros(batch, np.int64)
         if prefill.memory is not None:
@@ -111,15 +133,15 @@ class HeadDrafts(DeviceDrafts):
         order, counts = real.argsort(dim=1, descending=True, stable=True), real.sum(1)
         tokens = tokens.gather(1, order)
         following = tokens.roll(-1, 1)
-        following.scatter_(1, (counts[:, None] - 1).clamp(min=0), state.root[own, None])
+        following.scatter_(1, (counts[:, None] - 1).clamp(min=0), root[:, None])
         last = None
         for start in range(0, length, PROMPT_ROWS):
-            part, first = slice(start, start + PROMPT_ROWS), state.position[own] - counts + start
+            part, first = slice(start, start + PROMPT_ROWS), ends - counts + start
             sizes = (counts - start).clamp(0, order[:, part].shape[1])
             context.reserve(rows + order[:, part].shape[1])
             context.past.copy_(torch.from_numpy(rows))
             chosen = [_rows_of(each, order[:, part]) for each in states]
-            path = _Path(chosen, following[:, part], sizes, tokens[:, start], first, context.past)
+            path = _Path(chosen, following[:, part], sizes, tokens[:, start], first)
             last = self._read(context, path, last)
             rows = rows + sizes.cpu().numpy()
         assert last is not None
@@ -138,14 +160,18 @@ class HeadDrafts(DeviceDrafts):
         # The 1 counts the commit's forward pass.
         self.nodes, self.level_cost = nodes, cost / (1 + self.levels)
         self._catch_up()
-        self.reserve(1 + nodes)
+        self._make_room(1 + nodes)
         return nodes
 
     def weights_read(self) -> int:
         return self.weights * (1 + self.levels)
 
     def reserve(self, width: int) -> None:
-        """Makes room to commit that many rows, or to draft."""
+        if self.workspace.captured:
+            self._make_room(width)
+
+    def _make_room(self, width: int) -> None:
+        """To commit that many rows, or to draft."""
         branches = BEAM * self.depth if self.shape is None else self.shape.width
         rows = (self.slots.past - self._shifts).clip(0)
         self.context.reserve(rows + max(width, WIDEST, branches, self.head.scratch))
@@ -162,46 +188,51 @@ class HeadDrafts(DeviceDrafts):
         return logprobs
 
     def commit(self, tree: Tree, accepted: Accepted, output: Output, state: State) -> None:
-        self.commit_path(accepted, output, state)
+        if not self.workspace.captured:
+            self.states = output._hidden_states
+            return
+        states = [_rows_of(each, accepted.rows.clamp(min=0)) for each in output.hidden_states]
+        self.context.past.copy_(self._rows_cached(state))
+        path = _Path(states, accepted.tokens, accepted.counts, state.root, state.position)
+        self.last.copy_(self._read(self.context, path, self.last))
 
-    def commit_path(self, accepted: Accepted, output: Output, state: State) -> None:
-        is_free_to_read = accepted.counts.is_cpu and not self.workspace.captured
-        path = slice(max(1, int(accepted.counts.max())) if is_free_to_read else accepted.width)
-        rows, tokens = accepted.rows[:, path].clamp(min=0), accepted.tokens[:, path].clamp(min=0)
-        states = [_rows_of(each, rows) for each in output.hidden_states]
-        where = state.root.clone(), state.position.clone(), self._rows_cached(state)
-        self._unread.append(_Path(states, tokens, accepted.counts.clone(), *where))
-        if self.workspace.captured or sum(e.tokens.shape[1] for e in self._unread) >= PROMPT_ROWS:
+    def _note(self, verified: Verified) -> None:
+        slots, accepted, counts = self.slots, verified.accepted, verified.counts.copy()
+        if not self._unread:
+            roots = verified.tree.tokens[:, 0]
+            self._unread_from[:] = roots, slots.position - counts, slots.past - counts
+        rows = verified.starts[:, None] + accepted.rows
+        self._unread.append(_Step(self.states, rows, accepted.tokens.copy(), counts))
+        if sum(len(each.states[0]) for each in self._unread) > MOST_UNREAD:
             self._catch_up()
 
     def _catch_up(self) -> None:
+        if self._unread_prompts is not None:
+            prompts, self._unread_prompts = self._unread_prompts, None
+            self._add_prompts(*prompts)
         if not self._unread:
             return
-        paths, self._unread = self._unread, []
-        states, tokens, counts, root, position, past = paths[0]
-        if paths[1:]:  # Each slot's real rows close up.
-            real = [
-                torch.arange(p.tokens.shape[1], device=past.device) < p.counts[:, None]
-                for p in paths
-            ]
-            counts = torch.cat(real, 1).sum(1)
-            order = (
-                (~torch.cat(real, 1))
-                .long()
-                .argsort(dim=1, stable=True)[:, : max(1, int(counts.max()))]
-            )
-            states = [
-                _rows_of(torch.cat(e, 1), order)
-                for e in zip(*(p.states for p in paths), strict=True)
-            ]
-            tokens = torch.cat([each.tokens for each in paths], 1).gather(1, order)
-        if not self.workspace.captured:
-            self.context.reserve(past.cpu().numpy() + tokens.shape[1])
-        self.context.past.copy_(past)
-        path = _Path(states, tokens, counts, root, position, past)
-        self.last.copy_(self._read(self.context, path, self.last))
+        steps, self._unread = self._unread, []
+        firsts = np.cumsum([0] + [len(each.states[0]) for each in steps])
+        rows = np.hstack([each.rows + first for each, first in zip(steps, firsts, strict=False)])
+        real = np.hstack([np.arange(each.rows.shape[1]) < each.counts[:, None] for each in steps])
+        tokens, counts = np.hstack([each.tokens for each in steps]), real.sum(1)
+        order = np.argsort(~real, 1, "stable")[:, : max(1, counts.max())]  # Real rows close up.
+        rows, tokens = (np.take_along_axis(each * real, order, 1) for each in (rows, tokens))
+        root, position, past = self._unread_from
+        past = (past - self._shifts).clip(0)
+        self.context.reserve(past + order.shape[1])
+        self.context.past.copy_(torch.from_numpy(past))
+        layers = (torch.cat(each) for each in zip(*(s.states for s in steps), strict=True))
+        states = [each[torch.from_numpy(rows).to(each.device)] for each in layers]
+        given = (
+            torch.tensor(e, device=self.workspace.device) for e in (tokens, counts, root, position)
+        )
+        self.last.copy_(self._read(self.context, _Path(states, *given), self.last))
 
     def learn(self, verified: Verified, emitted: list[list[int]]) -> None:
+        if not self.workspace.captured:
+            self._note(verified)
         np.copyto(self._ends, self.slots.past, where=verified.counts > 0)
         has_drafted, self._has_drafted = self._has_drafted, False
         is_wanted = self._guesses is not None or verified.tree.width > 1  # not with nodes=0

@@ -197,7 +197,7 @@ class BatchDrafting:
         if self.head is not None:
             assert states is not None
             assert places is not None
-            self.head.commit(accepted, order, states, places)
+            self.head.commit(states, accepted.rows[order], places)
         np.copyto(slots.root, tokens[np.arange(len(slots)), counts - 1], where=counts > 0)
         slots.past += counts
         slots.position += counts

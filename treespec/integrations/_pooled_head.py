@@ -11,9 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from treespec.core._accepted import Accepted
 from treespec.core._topology import Topology
-from treespec.decode._protocols import Output, Prefill
+from treespec.decode._protocols import Integers, Output, Prefill
 from treespec.decode._slots import Slots
 from treespec.heads._drafting import HeadDrafts
 from treespec.heads._trained import Trained
@@ -64,17 +63,13 @@ class PooledHead:
         )
         self.drafts.add(own, [], Prefill(tokens, None, output, length, slots.position[own] - 1))
 
-    def commit(self, accepted: Accepted, order: list[int], states: Tensor, places: Tensor) -> None:
-        """Takes in a step, whose requests were those of the slots in `order`."""
-        shape, slots = (len(order), accepted.width), self.drafts.slots
-        accepted, found = accepted.to(slots.state.root), self._project(states)
-        features = found.new_zeros(len(slots), accepted.width, found.shape[1])
-        features[order] = found.unflatten(0, shape)
-        self.drafts.commit_path(accepted, Output(features[:, :0], (features,)), slots.upload())
-        # The engine moves a path's keys and values to the tree's first places.
-        requests, depths = (accepted.rows[order] >= 0).nonzero().T
-        rows = requests * accepted.width + accepted.rows[order][requests, depths]
-        self._keep(found[rows.to(found.device)], places.cpu().view(shape)[requests, depths])
+    def commit(self, states: Tensor, rows: Integers, places: Tensor) -> None:
+        """Takes in a step. `rows`, ``[B, width]``, are the paths, and -1 after their ends."""
+        self.drafts.states = (features := self._project(states),)
+        # The engine moves a path's keys and values to its tree's first places.
+        requests, depths = np.nonzero(rows >= 0)
+        firsts = requests * rows.shape[1]
+        self._keep(features[firsts + rows[requests, depths]], places.cpu()[firsts + depths])
 
     def _project(self, states: Tensor) -> Tensor:
         if states.shape[1] != len(self.layers) * self.head.target_width:

@@ -1,5 +1,7 @@
 """With `seed=`, one seed gives one text."""
 
+from functools import cache
+
 import pytest
 import torch
 import transformers as hf
@@ -120,7 +122,9 @@ def test_torchs_seed_gives_two_calls_in_a_row_plain_decodings_texts(options, gra
 
 
 @pytest.mark.parametrize("graphed", [False, True])
-def test_released_seeds_keep_their_texts(graphed, replayed):  # noqa: F811
+def test_released_seeds_keep_their_texts(graphed, replayed, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(tiny, "varied", lambda model: model)  # as when the texts were recorded
+    monkeypatch.setattr(tiny, "model", cache(tiny.build))
     options = {"repetition_penalty": 1.3, "nodes": 6, "cuda_graph": graphed, **FILTERS}
     inputs = {name: each[[0, 0]] for name, each in BATCH.items()}
     tiny.model("llama")  # Building it seeds torch.

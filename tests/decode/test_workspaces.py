@@ -61,7 +61,7 @@ def test_a_second_call_captures_nothing(graphs, drafter):
 def test_other_padding_settings_and_states_reach_the_same_graphs(graphs):
     model = families.build("qwen3_5_text").to(graphs.device)
     for length, penalty in (9, 1.2), (14, 1.5), (5, 1.1):
-        options = {"repetition_penalty": penalty, "eos_token_id": 95 - length}
+        options = {"repetition_penalty": penalty, "eos_token_id": 94 - length}
         compare(
             model, families.prompt(2, length), options.copy, 6, None, 5e-3, nodes=0, cuda_graph=True
         )
@@ -170,7 +170,7 @@ def test_a_nested_call_does_not_wait(graphs):
 @pytest.mark.parametrize("calls", long_but([20, 200], 20))
 def test_many_calls_from_several_threads(graphs, calls, dtype, monkeypatch):
     """The budget holds few sizes, so graphs are captured and destroyed while others run."""
-    model = graphs.model("llama", num_hidden_layers=1).to(dtype)
+    model = graphs.model("llama", num_hidden_layers=1, seed=1).to(dtype)  # Its logits do not tie.
     monkeypatch.setattr(_records, "LEAST_KEPT", 50_000 * dtype.itemsize)
     prompts = [PROMPT.repeat(1 + at % 3, 1).to(graphs.device) for at in range(calls)]
     options = {"max_new_tokens": 4, "do_sample": True, "top_k": 1}
@@ -265,6 +265,7 @@ def test_a_step_waits_once_or_twice_with_a_head(replayed, monkeypatch, options, 
             step(batch)
         counts.append(reads)
 
+    monkeypatch.setattr("treespec.heads._trial.HITS", 0)  # A new head's trial has a wait too.
     model, options = load_target(), options | ONE | GRAPHED | {"max_new_tokens": 8}
     generate(model, **options)
     monkeypatch.setattr(Batch, "step", counted)

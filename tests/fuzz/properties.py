@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import json
 import re
 import warnings
 
@@ -46,7 +47,17 @@ def choices(text):
 
 
 def files(text):
-    """The command line's readers fail only with the errors that it reports."""
-    for read in (read_tree, lambda t: Rates(read_rates(t)), lambda t: Costs(read_costs(t))):
-        with contextlib.suppress(ValueError, TypeError):
-            read(text)
+    """The command line's readers fail only with the errors that it reports.
+
+    What they accept must read the same once it is written out plainly.
+    """
+    for read, check, write in (
+        (read_tree, lambda tree: tree, lambda tree: str(getattr(tree, "choices", tree))),
+        (read_rates, Rates, json.dumps),
+        (read_costs, Costs, json.dumps),
+    ):
+        try:
+            check(value := read(text))
+        except (ValueError, TypeError):
+            continue
+        assert read(write(value)) == value

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partialmethod
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 import transformers as hf
@@ -27,6 +28,7 @@ from treespec import Topology, TreeShape
 from treespec.decode._merging import MergedDrafts
 from treespec.drafters import Merged
 from treespec.heads._drafting import HeadDrafts
+from treespec.heads._memory import Memory, recall, remember
 from treespec.hf import Stats, generate, load_drafter
 from treespec.targets._transformers import CACHE
 
@@ -221,6 +223,14 @@ def test_a_copied_cache_gives_the_drafts_of_one_long_call(first_turn, only_new):
             assert rows[-1] == text.shape[1]
             assert torch.equal(new, target().generate(text, max_new_tokens=5)[:, skipped:])
             text = torch.cat([text[:, :skipped], new], 1)
+
+
+def test_a_remembered_row_goes_if_the_token_after_it_has_changed():
+    """The head's row for a token's state also holds the next token."""
+    cache, head, text = hf.DynamicCache(), torch.nn.Module(), torch.arange(10)[None]
+    remember(cache, head, Memory([], np.array([9]), np.array([9])), text, 0)
+    assert recall(cache, head, text, 0).past.tolist() == [9]
+    assert recall(cache, head, text.where(text != 6, 0), 0).past.tolist() == [5]
 
 
 @trained

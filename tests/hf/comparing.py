@@ -109,7 +109,11 @@ def assert_same_output(found, expected, atol=1e-3):
 
 
 def compare(model, inputs, options=dict, new_tokens=30, make=None, atol=1e-3, **own):
-    """Decodes plainly and through trees, and returns the statistics and the drafter."""
+    """Decodes plainly and through trees, and returns the statistics and the drafter.
+
+    Equal outputs mean little if nothing was drafted, so a call with no drafter and no option of
+    treespec's must draft. A test that expects none says `nodes=None`.
+    """
     outputs, streams, stats, drafter = [], [], Stats(), None
     inputs = {name: each.to(device_of(model)) for name, each in inputs.items()}
     for decode in (model.generate, partial(generate, model)):
@@ -130,6 +134,7 @@ def compare(model, inputs, options=dict, new_tokens=30, make=None, atol=1e-3, **
             clear_padding(outputs[-1], inputs["attention_mask"])
     assert_same_output(outputs[1], outputs[0], atol)
     assert streams[0].calls == streams[1].calls
+    assert stats.drafted or make or own
     return stats, drafter
 
 

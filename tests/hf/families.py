@@ -7,6 +7,7 @@ import torch
 import transformers as hf
 
 from tests.hf.comparing import compare
+from tests.hf.tiny import varied
 from treespec.drafters import Draft
 
 VOCABULARY = 96
@@ -108,7 +109,7 @@ def build(kind, attention=None, **changes):
     torch.manual_seed(0)
     model = auto.from_config(config, dtype=torch.float32, attn_implementation=attention).eval()
     model.generation_config.update(eos_token_id=None, forced_eos_token_id=None, pad_token_id=0)
-    return model
+    return varied(model)
 
 
 model = cache(build)

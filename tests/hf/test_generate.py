@@ -18,7 +18,7 @@ from treespec.hf import Stats, generate
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2", "mistral", "gemma3_text"])
 def test_every_option(family, inputs, options):
     stats, _ = compare(tiny.model(family), INPUTS[inputs], OPTIONS[options], make=hedging, nodes=15)
-    assert stats.drafted or stats.passes == 1
+    assert stats.drafted or stats.tokens <= 10  # Some stop almost at once.
 
 
 @pytest.mark.parametrize("inputs", INPUTS)
@@ -27,7 +27,7 @@ def test_every_option(family, inputs, options):
 @pytest.mark.long
 def test_every_known_family_with_the_default_drafter(family, attention, inputs):
     model = tiny.model(family, attention)
-    compare(model, INPUTS[inputs], new_tokens=50)
+    compare(model, INPUTS[inputs], new_tokens=50, nodes=None)
     assert compare(model, INPUTS[inputs], new_tokens=50, nodes=12)[0].drafted
 
 
@@ -38,7 +38,7 @@ def test_one_request_samples_the_same_text_from_the_same_seed(family):
 
     stats, _ = compare(tiny.model(family), INPUTS["single"], options, make=hedging, nodes=15)
     assert stats.tokens_per_pass > 4
-    compare(tiny.model(family), INPUTS["single"], options)
+    assert compare(tiny.model(family), INPUTS["single"], options, make=hedging, nodes=8)[0].drafted
 
 
 def test_batched_sampling_keeps_the_distribution():
@@ -108,7 +108,7 @@ def test_requests_move_at_their_own_speeds():
 
 
 def test_a_time_limit_stops_the_text():
-    assert compare(tiny.model("llama"), BATCH, lambda: {"max_time": 0.0})[0].passes == 1
+    assert compare(tiny.model("llama"), BATCH, lambda: {"max_time": 0.0}, nodes=None)[0].passes == 1
 
 
 @pytest.mark.gpu
@@ -156,7 +156,9 @@ def test_a_callers_stop_strings_replace_the_configured_ones():
     tokenizer = tiny.tokenizer()
     options = {"stop_strings": list("abcdefghijkl"), "tokenizer": tokenizer}
     options["stopping_criteria"] = [hf.StopStringCriteria(tokenizer, "xxxx")]
-    assert compare(tiny.model("llama"), INPUTS["single"], options.copy)[0].tokens == 30
+    assert (
+        compare(tiny.model("llama"), INPUTS["single"], options.copy, make=hedging)[0].tokens == 30
+    )
 
 
 def test_the_loop_ignores_torchs_default_device():

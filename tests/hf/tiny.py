@@ -45,7 +45,18 @@ BATCH = {
 def build(family, attention=None, seed=0, **settings):
     torch.manual_seed(seed)
     config = hf.AutoConfig.for_model(family, **SIZES | FAMILIES.get(family, {}) | settings)
-    return hf.AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
+    return varied(hf.AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval())
+
+
+@torch.no_grad()
+def varied(model):
+    """New biases are all 0 and new norms all 1, so a test would not notice if one were dropped."""
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in model.named_parameters():
+        is_constant = weight.ndim == 1 and not weight.is_meta and (weight == weight[:1]).all()
+        if is_constant and ("norm" in name or "ln_" in name or name.endswith("bias")):
+            weight += 0.1 * torch.randn(weight.shape, generator=generator).to(weight)
+    return model
 
 
 model = cache(build)

@@ -59,6 +59,7 @@ def main():
         default=["whole", "whole:15"],
         help="whole, head, table or cold, and any :NODES; or chain:NODES",
     )
+    add("--rounds", type=int, default=1, help="a head's rests carry over to later ones")
     add("--gguf", help="the same weights for llama.cpp, which then runs too")
     add("--plot", type=Path, help="only draw the runs' own measurements, into this file")
     options = parser.parse_args()
@@ -75,7 +76,9 @@ def main():
     if options.questions:
         chosen = open_questions(options.questions, options.each)
     print('"Plain" is treespec with nodes=0.')
-    return print_sides(measure(sides, [[each] for each in chosen], tokenizer, options.tokens))
+    for _ in range(options.rounds):
+        print_sides(measure(sides, [[each] for each in chosen], tokenizer, options.tokens))
+    return None
 
 
 if __name__ == "__main__":

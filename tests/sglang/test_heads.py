@@ -104,7 +104,8 @@ def test_features_that_are_one_token_off_are_caught(run, plain):
     found = run(with_drafter(TINY / "eagle3"), shape=SHAPE, shifted=True, **JOB)
     assert_equal(found, plain)
     expected = steps_in_transformers(TINY / "eagle3", PROMPTS, shape=Topology.from_choices(SHAPE))
-    assert sum(steps(found["answers"])) > sum(expected) + 3
+    assert sum(steps(found["answers"])) > sum(expected)
+    assert sum(map(int.__ne__, steps(found["answers"]), expected)) >= 3
 
 
 def test_a_head_and_lookup_together_and_an_abort(run, plain):

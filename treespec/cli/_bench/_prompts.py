@@ -1,5 +1,6 @@
 """Prompts, from the sets that people have. What a prompt holds is used, refused or noted."""
 
+import io
 import json
 import re
 import sys
@@ -45,7 +46,7 @@ def read_prompts(path: str) -> list[Prompt]:
             raise ValueError(f"{path} may have at most {MAX_VALUES} lists and objects")
         entries = list(islice(_json_entries(text, path), MAX_PROMPTS + 1))
     else:
-        lines = ((f"line {n}", line.strip()) for n, line in enumerate(text.split("\n"), 1))
+        lines = ((f"line {n}", line.strip()) for n, line in enumerate(io.StringIO(text), 1))
         entries = list(islice((each for each in lines if each[1]), MAX_PROMPTS + 1))
     if not 0 < len(entries) <= MAX_PROMPTS:
         raise ValueError(

@@ -1,5 +1,6 @@
 import json
 import re
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from unittest.mock import Mock
@@ -139,16 +140,18 @@ def test_a_category_stays_text(bench):
     assert all(each in text for each in (r"\x1b[2J$a$", r"\ud83d") for text in (out, drawn))
 
 
-def test_a_temperature_and_concurrent_requests(bench):
+def test_a_temperature_and_concurrent_requests(bench, monkeypatch):
     def runs(*words):
         assert bench(*words, "--save", "runs.json").status == 0
         return [_report.Run(**each) for each in json.loads(Path("runs.json").read_text())["runs"]]
 
-    greedy, sampled = runs("--concurrency", 2), runs("--concurrency", 2, "--temperature", 3)
+    monkeypatch.setattr(hf, "generate", spy := Mock(wraps=partial(hf.generate, nodes=8)))
+    greedy = runs("--concurrency", 2)
     assert [(run.prompt, run.tokens) for run in greedy[::2]] == [("81+82", 40)] * 2 + [("161", 20)]
     assert _report.tokens_per_pass(greedy, "plain") == 1
-    assert _report.tokens_per_pass(sampled, "treespec") < 1.3
-    assert _report.tokens_per_pass(greedy, "treespec") > 1.3
+    assert greedy[1].stats["passes"] < greedy[1].passes < 40  # Each pass counts for two requests.
+    assert all(run.equal for run in runs("--temperature", 3) if run.side == "treespec")
+    assert (spy.call_args.kwargs["do_sample"], spy.call_args.kwargs["temperature"]) == (True, 3)
 
 
 def test_a_vision_language_model_whose_template_wants_parts(cli):

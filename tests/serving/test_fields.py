@@ -12,6 +12,7 @@ import transformers as hf
 
 from tests.hf import families
 from tests.serving.hosting import END, TOKENIZER, chat_model, hosted, script
+from treespec.serving._answers import Answer
 from treespec.serving._choices import common_tokens
 from treespec.serving._grammars import _json
 from treespec.targets._plain import PlainSteps
@@ -116,6 +117,18 @@ def test_a_character_that_is_cut_off_is_shown(host, monkeypatch):
     script(monkeypatch, "aé")
     text = host.client.completions.create(model="m", prompt="x", max_tokens=2).choices[0].text
     assert text == host.text(max_tokens=2) == "a\ufffd"
+
+
+def test_streamed_choices_begin_in_order_whichever_is_first(host, monkeypatch):
+    deltas, options = Answer.deltas, {"n": 3, "seed": 7, "temperature": 1.5, "max_tokens": 6}
+    expected = [each.message.content.strip() for each in host.chat(**options).choices]
+
+    async def last_first(answer):
+        for delta in sorted([each async for each in deltas(answer)], key=lambda each: -each.index):
+            yield delta
+
+    monkeypatch.setattr(Answer, "deltas", last_first)
+    assert [each.message.content.strip() for each in streamed(host, **options).choices] == expected
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma3_text", "qwen3_5_text", "chains"])

@@ -41,7 +41,9 @@ class Completion:
     async def events(self) -> AsyncIterator[str]:
         try:
             async for delta in self.answer.deltas():
-                yield event(self._object(self.CHUNK, [self._choice(delta, is_whole=False)]))
+                # OpenAI's client fails unless the choices begin in order.
+                for each in (*map(Delta, range(len(self._begun), delta.index)), delta):
+                    yield event(self._object(self.CHUNK, [self._choice(each, is_whole=False)]))
             if self.query.given.get("stream_options", {}).get("include_usage"):
                 yield event(self._object(self.CHUNK, []) | {"usage": self._usage()})
         except AnswerError as error:

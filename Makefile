@@ -24,11 +24,12 @@ test-long: dev
 	$(MAKE) test-oldest
 	FROM_GIT=1 $(MAKE) package
 
-# The loop on the oldest transformers. It cannot read Qwen's MTP layer, or be an oracle for any.
+# The loop on the oldest transformers. It cannot read Qwen's MTP layer, be an oracle for any, or
+# give the last layer's output before the final norm.
 OLDEST_TESTS ?= tests/hf tests/heads tests/targets tests/decode -n 2 --dist loadfile
 test-oldest: dev $(VENV)/oldest
 	OMP_NUM_THREADS=1 PYTHONPATH=$(abspath $(VENV))/oldest $(BIN)/pytest -q $(OLDEST_TESTS) \
-		-k 'not (mtp and (test_logits or qwen))'
+		-k 'not (mtp and (test_logits or qwen)) and not (last and layer)'
 
 $(VENV)/oldest: | $(BIN)/python
 	$(BIN)/pip install -q --no-deps --target $@ transformers==5.19.0

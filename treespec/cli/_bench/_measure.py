@@ -67,9 +67,11 @@ def measure(
     """A run for each side, batch and turn. A later turn follows plain decoding's answer.
 
     An `optional` side that fails is left out, with all its runs. If the measuring stops early,
-    `runs` has the turns that every side finished. `ends` are the model's end tokens.
+    `runs` has the turns that every side finished. `ends` are the model's end tokens, by default the
+    tokenizer's.
     """
     runs, settings = [] if runs is None else runs, _settings(new_tokens, temperature)
+    ends = ends or [tokenizer.eos_token_id]
     names, turns = list(sides), sum(1 + len(batch[0].later_turns) for batch in batches)
 
     @contextmanager

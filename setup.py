@@ -31,35 +31,37 @@ def extension(name: str, source: str) -> Extension:
     )
 
 
-sources = sorted(Path("treespec").rglob("*.pyx"))
-modules = [extension(".".join(path.with_suffix("").parts), str(path)) for path in sources]
+# Cython's workers import this file again, unless they are forked.
+if __name__ == "__main__":
+    sources = sorted(Path("treespec").rglob("*.pyx"))
+    modules = [extension(".".join(path.with_suffix("").parts), str(path)) for path in sources]
 
-setup(
-    packages=[
-        *find_packages(include=["treespec*"]),
-        "treespec.include.treespec",
-        "treespec.include.treespec.detail",
-    ],
-    package_dir={"treespec.include.treespec": "include/treespec"},
-    package_data={"": ["*.h", "*.cu", "*.cuh", "*.pyi", "*.jsonl", "capi.pxd", "py.typed"]},
-    include_package_data=False,
-    ext_modules=cythonize(
-        [extension(SHARED, "treespec/core/_cyutility.c"), *modules],
-        build_dir="build/c",
-        shared_utility_qualified_name=SHARED,
-        nthreads=os.cpu_count() if LINUX else 0,
-        compiler_directives={
-            "language_level": 3,
-            "boundscheck": SANITIZE,
-            "initializedcheck": SANITIZE,
-            "wraparound": False,
-            "cdivision": True,
-            "auto_pickle": False,
-            # The interpreter has a fast path for plain built-in functions.
-            "binding": False,
-            "embedsignature": True,
-            "embedsignature.format": "clinic",
-        },
-    ),
-    options={"build_ext": {"parallel": os.cpu_count()}},
-)
+    setup(
+        packages=[
+            *find_packages(include=["treespec*"]),
+            "treespec.include.treespec",
+            "treespec.include.treespec.detail",
+        ],
+        package_dir={"treespec.include.treespec": "include/treespec"},
+        package_data={"": ["*.h", "*.cu", "*.cuh", "*.pyi", "*.jsonl", "capi.pxd", "py.typed"]},
+        include_package_data=False,
+        ext_modules=cythonize(
+            [extension(SHARED, "treespec/core/_cyutility.c"), *modules],
+            build_dir="build/c",
+            shared_utility_qualified_name=SHARED,
+            nthreads=os.cpu_count() if LINUX else 0,
+            compiler_directives={
+                "language_level": 3,
+                "boundscheck": SANITIZE,
+                "initializedcheck": SANITIZE,
+                "wraparound": False,
+                "cdivision": True,
+                "auto_pickle": False,
+                # The interpreter has a fast path for plain built-in functions.
+                "binding": False,
+                "embedsignature": True,
+                "embedsignature.format": "clinic",
+            },
+        ),
+        options={"build_ext": {"parallel": os.cpu_count()}},
+    )

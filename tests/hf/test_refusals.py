@@ -12,10 +12,11 @@ from treespec.targets._transformers import CACHE
 
 def assert_refused(model, cause, error=ValueError, **options):
     passes, streamer = [], Recorder()
-    hook = model.register_forward_pre_hook(lambda *_: passes.append(1))
-    with pytest.raises(error, match=cause):
+    with (
+        model.register_forward_pre_hook(lambda *_: passes.append(1)),
+        pytest.raises(error, match=cause),
+    ):
         generate(model, PROMPT, max_new_tokens=20, **{"streamer": streamer} | options)
-    hook.remove()
     assert not passes
     assert "streamer" in options or streamer.calls.count("end") == 1
 
@@ -81,6 +82,7 @@ def test_options_that_transformers_would_drop(options, cause):
 
 
 def test_an_old_transformers_is_named(monkeypatch):
-    monkeypatch.setattr(hf, "__version__", "4.57.1")
+    # By name, since transformers replaces its own module when it first loads a model's code.
+    monkeypatch.setattr("transformers.__version__", "4.57.1")
     with pytest.raises(ImportError, match=r"transformers 5\.19 or newer, and this is 4\.57\.1"):
         runpy.run_path(targets.__file__)

@@ -24,7 +24,7 @@ from treespec.hf._rules import Rules, prompts_of
 from treespec.targets import _transformers
 from treespec.targets._plain import PlainSteps
 from treespec.targets._wrappers import unwrapped
-from treespec.targets.exactness._refusals import PLAIN_CACHES_ONLY, check_call, check_model, refuse
+from treespec.targets.exactness._refusals import check_cache_name, check_call, check_model, refuse
 
 OTHER_LOOP = "transformers does not combine it with another decoding loop"
 
@@ -62,8 +62,7 @@ def keywords_for_trees(model: Any, given: dict[str, Any]) -> dict[str, Any]:
     for name in ("custom_generate", "assistant_tokenizer", "token_healing"):
         if _setting(model, given, name):
             refuse(name, OTHER_LOOP)
-    if given.get("cache_implementation") == "paged":
-        refuse("a paged cache", PLAIN_CACHES_ONLY)
+    check_cache_name(_setting(model, given, "cache_implementation"))
     options = given | stop_string_criteria(model, given)
     names = "drafter", "assistant_model", "stats", "grammar"
     held = _HeldOptions(*(options.pop(name, None) for name in names))

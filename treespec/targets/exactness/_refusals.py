@@ -53,14 +53,21 @@ def check_call(call: PlainSteps, max_length: int) -> None:
     for option, reason in REFUSED_OPTIONS.items():
         if getattr(options, option, None) or call.inputs.get(option):
             refuse(option, reason)
-    if options.cache_implementation == "paged":
-        refuse("a paged cache", PLAIN_CACHES_ONLY)
+    check_cache_name(options.cache_implementation)
     if call.cache is not None and _transformers.has_default_cache(call.model):
         # A caller may leave the cached tokens out of `input_ids`, but not out of the mask.
         prompt = call.text.shape[1]
         cached = _transformers.dropped_mask_length(options) or prompt
         cached = cached if call.mask is None else call.mask.shape[-1]
         _check_cache(call.model, call.cache, cached + max_length - prompt - 1)
+
+
+def check_cache_name(name: str | None) -> None:
+    """Refuses a `cache_implementation` by its name, since building that cache may itself fail."""
+    if name == "paged":
+        refuse("a paged cache", PLAIN_CACHES_ONLY)
+    if str(name).startswith("offloaded"):
+        refuse("an offloaded cache", PLAIN_CACHES_ONLY)
 
 
 def _check_cache(model: Any, cache: Any, slots: int) -> None:

@@ -27,6 +27,7 @@ class Mode(NamedTuple):
     penalty: bool
     top_k: int  # the largest top_k under `Rule.TORCH`, rounded up to a power of two
     top_p: bool
+    top_p_alone: bool  # whether a request has a top_p and no top_k
     min_p: bool
     grammar: bool
 
@@ -40,6 +41,7 @@ def mode_of(requests: list[Request]) -> Mode:
         any(each.penalty != 1 for each in settings),
         top_k and 1 << (top_k - 1).bit_length(),
         any(each.top_p < 1 for each in by_torch),
+        any(each.top_p < 1 and not each.top_k for each in by_torch),
         any(each.min_p > 0 for each in by_torch),
         any(each.grammar for each in requests),
     )
@@ -113,15 +115,18 @@ class Sampler:
     def by_noise(self, scores: Tensor, slots: Tensor, noise: Tensor, mode: Mode) -> Tensor:
         """Samples a token for each row exactly as transformers would, given the same noise.
 
-        The filters are transformers', operation for operation. The draw is `torch.multinomial`'s:
-        the argmax of the probabilities divided by exponential noise.
+        The filters keep the tokens that transformers' do. The draw is `torch.multinomial`'s: the
+        argmax of the probabilities divided by exponential noise.
         """
         scores = scores.float() / self.temperature[slots, None]
+        sorts = mode.top_p and (mode.top_p_alone or not _sorts_ties_in_order(scores))
         if mode.top_k:
-            top_k, best = self.top_k[slots, None], scores.topk(min(mode.top_k, scores.shape[1]))[0]
-            least = best.gather(1, (top_k - 1).clamp_(0, best.shape[1] - 1))
+            top_k, best = self.top_k[slots, None], scores.topk(min(mode.top_k, scores.shape[1]))
+            least = best.values.gather(1, (top_k - 1).clamp_(0, best.values.shape[1] - 1))
             scores.masked_fill_(scores < least.where(top_k > 0, -torch.inf), -torch.inf)
-        if mode.top_p:
+            if mode.top_p and not sorts:
+                _keep_nucleus(scores, best.indices, self.tail[slots, None])
+        if sorts:
             rising, order = scores.sort()
             dropped = rising.softmax(-1).cumsum(-1) <= self.tail[slots, None]
             dropped[:, -1].fill_(False)
@@ -132,6 +137,40 @@ class Sampler:
             scores.masked_fill_(chances < least, -torch.inf)
         chances = scores.softmax(-1)
         return argmax(chances / noise).masked_fill(chances[:, 0].isnan(), NO_TOKEN)
+
+
+def _sorts_ties_in_order(scores: Tensor) -> bool:
+    """Elsewhere only the sort itself can tell which of two equal tokens transformers would drop."""
+    return scores.is_cuda
+
+
+def _keep_nucleus(scores: Tensor, best: Tensor, tail: Tensor) -> None:
+    """Rules out each row's least likely tokens, for as long as they add up to at most `tail`.
+
+    `best` has each row's likeliest tokens in order, so the vocabulary need not be sorted. Any other
+    token must be ruled out already, or tie with the last of them. Of tokens that tie, the lowest
+    are ruled out first, as after transformers' sort.
+    """
+    order = best.flip(1)
+    rising, chances = scores.gather(1, order), scores.softmax(-1).gather(1, order)
+    lowest = rising[:, :1]
+    unlisted = (scores == lowest).sum(1, keepdim=True) - (rising == lowest).sum(1, keepdim=True)
+    totals = chances.double().cumsum(1) + unlisted * chances[:, :1].double()
+    first = (totals.float()[:, :-1] <= tail).sum(1, keepdim=True)
+    edge = rising.gather(1, first).where(tail >= 0, -torch.inf)
+    below = totals.where(rising < edge, 0).amax(1, keepdim=True)
+
+    # Count how many of the tokens at the edge go too. A GPU sums one long line far faster than a
+    # few rows.
+    is_edge = scores == edge
+    counts = is_edge.flatten().cumsum(0, dtype=torch.int32).view_as(scores)
+    before = counts[:, :1] - is_edge[:, :1].int()
+    # A total is compared after rounding to float32, which takes it to `tail` from up to half way
+    # to the next number.
+    bound = (tail.double() + tail.nextafter(tail + 1).double()) / 2
+    going = ((bound - below) / chances.gather(1, first)).floor().nan_to_num(0)
+    last = (before + going.clamp(0, scores.shape[1]).int()).minimum(counts[:, -1:] - 1)
+    scores.masked_fill_((scores < edge) | (is_edge & (counts <= last)), -torch.inf)
 
 
 def argmax_of_allowed(scores: Tensor) -> Tensor:

@@ -80,37 +80,18 @@ sanitize: dev
 package: dev
 	bash .ci/package $(BIN)/python
 
-# Works offline, with a Python that has CuPy, torch, Triton, transformers, PEFT, SciPy, Cython,
-# pytest and hypothesis. Each part can run alone, and is stopped after ten minutes.
-GPU_PARTS := $(addprefix test-gpu-,kernels ops models graphs engine heads calls steps)
-GPU_PYTHON := timeout 600 $(PYTHON)
-.PHONY: gpu-build $(GPU_PARTS)
-test-gpu:
-	$(MAKE) --keep-going $(GPU_PARTS)
+# Works offline, in a Python that has the packages which docs/engines.md lists.
+GPU_PARTS := doctor kernels ops calls models graphs engine heads steps costs memcheck racecheck
+.PHONY: gpu-build $(addprefix test-gpu-,$(GPU_PARTS))
+test-gpu: gpu-build
+	@$(PYTHON) -m bench.gpu_report
 
-$(GPU_PARTS): gpu-build
+$(addprefix test-gpu-,$(GPU_PARTS)): test-gpu-%: gpu-build
+	@$(PYTHON) -m bench.gpu_report $*
+
 gpu-build:
 	$(PYTHON) -c 'import torch, sys; torch.cuda.is_available() or sys.exit("torch finds no GPU")'
 	$(PYTHON) setup.py -q build_ext --inplace
-
-test-gpu-kernels:
-	$(GPU_PYTHON) -m pytest -q -m 'gpu or kernels' tests/core tests/cuda \
-		tests/formats/test_layouts.py --ignore tests/core/test_distributions.py
-test-gpu-ops:
-	$(GPU_PYTHON) -m pytest -q -m gpu tests/ops
-test-gpu-models:
-	$(GPU_PYTHON) -m pytest -q -m gpu tests/targets
-test-gpu-graphs:
-	$(GPU_PYTHON) -m pytest -q -m gpu tests/decode
-test-gpu-engine:
-	$(GPU_PYTHON) -m pytest -q -m gpu tests/hf
-test-gpu-heads:
-	$(GPU_PYTHON) -m pytest -q -m gpu tests/heads tests/training
-test-gpu-calls:
-	$(GPU_PYTHON) -m bench.gpu_calls
-	$(GPU_PYTHON) -m bench.ratios gpu
-test-gpu-steps:
-	$(GPU_PYTHON) -m bench.gpu_model
 
 bench: dev
 	$(BIN)/python -m bench.ratios

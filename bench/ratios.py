@@ -35,7 +35,7 @@ def compare(benchmark, case):
     verdict = (
         f"target {bound}x: {'met' if ratio <= bound else 'MISSED'}" if bound < math.inf else ""
     )
-    return f"{times} {ratio:7.1f}x as long  {verdict}"
+    return f"{times} {ratio:7.2f}x as long  {verdict}"
 
 
 def track(benchmark, case):

@@ -30,9 +30,16 @@ def pytest_runtest_setup(item):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
-    report = yield
-    may_skip = item.get_closest_marker("gpu") or libraries.HAS_GPU
-    if report.skipped and os.environ.get("CI") and not may_skip:
+    return failed_if_skipped((yield), may_skip=item.get_closest_marker("gpu"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return failed_if_skipped((yield), may_skip=False)
+
+
+def failed_if_skipped(report, may_skip):
+    if report.skipped and os.environ.get("CI") and not (may_skip or libraries.HAS_GPU):
         report.outcome = "failed"
         report.longrepr = f"only GPU tests may skip in CI: {report.longrepr}"
     return report

@@ -3,6 +3,7 @@
 import doctest
 import re
 import shlex
+import subprocess
 import tomllib
 from contextlib import ExitStack
 from pathlib import Path
@@ -85,7 +86,7 @@ def test_examples(page, capsys, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_files_and_targets_that_a_page_names_exist(page):
     for target in re.findall(r"`make ([\w-]+)", page.read_text()):
-        assert f"\n{target}:" in (ROOT / "Makefile").read_text()
+        subprocess.run(["make", "--dry-run", target], cwd=ROOT, check=True, capture_output=True)
     for path in re.findall(r"`(\w+/[\w/]+\.pyx?)`", page.read_text()):
         assert (ROOT / path).exists() or (ROOT / "treespec" / path).exists(), path
 

@@ -21,6 +21,7 @@ class _Comparison:
     params = ([None],)
     param_names = ("case",)
     needs_gpu = False
+    clock = staticmethod(timeit.default_timer)
 
     def prepare(self, *case):
         raise NotImplementedError
@@ -31,7 +32,10 @@ class _Comparison:
         torch.set_num_threads(1)
         self.rng = np.random.default_rng(0)
         names = {"np": np, "torch": torch, **vars(treespec), **self.prepare(*case)}
-        self.timers = [timeit.Timer(each, globals=names) for each in (self.ours, self.baseline)]
+        self.timers = [
+            timeit.Timer(each, timer=self.clock, globals=names)
+            for each in (self.ours, self.baseline)
+        ]
 
     def teardown(self, *case):
         pass

@@ -1,4 +1,7 @@
-"""Skipped without a GPU. Each statement ends by waiting for the device."""
+"""Skipped without a GPU."""
+
+from functools import partial
+from time import perf_counter
 
 import numpy as np
 import torch
@@ -8,6 +11,8 @@ import treespec
 from . import _baselines
 from ._comparison import _Comparison
 from .building import searched_beams
+
+MODES = ["eager", "graph"]
 
 
 def step_sides(batch, device, vocabulary=151_936, layers=32):
@@ -53,29 +58,62 @@ def replayed(step):
     return lambda: (graph.replay(), step)  # Holding `step` keeps the graph's buffers alive.
 
 
-class WholeStep(_Comparison):
-    ours, baseline = "ours(); torch.cuda.synchronize()", "theirs(); torch.cuda.synchronize()"
-    against, at_least, needs_gpu = "the step in torch operations", 10, True
-    params, param_names = ([1, 16, 256], ["eager", "graph"]), ("batch", "mode")
+class _OnCard(_Comparison):
+    """Calls follow each other with no wait, and the clock waits for the last.
 
-    def prepare(self, batch, mode):
-        sides = step_sides(batch, "cuda")
-        return dict(
-            zip(("ours", "theirs"), map(replayed, sides) if mode == "graph" else sides, strict=True)
-        )
+    So a time is the host's or the card's, whichever is longer. In a graph it is the card's.
+    """
+
+    needs_gpu, ours, baseline = True, "ours()", "theirs()"
+
+    @staticmethod
+    def clock():
+        torch.cuda.synchronize()
+        return perf_counter()
+
+    def sides(self, mode, *sides):
+        ours, theirs = map(replayed, sides) if mode == "graph" else sides
+        return {"ours": ours, "theirs": theirs}
 
 
-class DeviceMask(_Comparison):
-    """A copy reads and writes, so copying half the mask moves as many bytes as writing it all."""
+class DevicePrefixTree(_OnCard):
+    against, at_least = "ReDrafter's pairwise torch code", 10
+    params, param_names = (["64x16x5"], MODES), ("size", "mode")
 
-    ours = "attention_mask(tree, 32_768, out=out); torch.cuda.synchronize()"
-    baseline = "target.copy_(source); torch.cuda.synchronize()"
-    against, at_least, needs_gpu = "a copy that moves as many bytes", 0.7, True
-    params = (["bool", "float16"],)
+    def prepare(self, size, mode):
+        beams = torch.from_numpy(searched_beams(self.rng, *map(int, size.split("x")))).cuda()
+        theirs = partial(_baselines.pairwise_prefix_tree, beams)
+        assert torch.equal(treespec.prefix_tree(beams), theirs())
+        return self.sides(mode, self.call(beams), theirs)
+
+    def call(self, beams):
+        return partial(treespec.prefix_tree, beams, out=treespec.prefix_tree(beams))
+
+
+class DevicePackAndMask(DevicePrefixTree):
+    def call(self, beams):
+        packed = treespec.pack_beams(beams, 0, width="fit")
+        mask = treespec.attention_mask(packed.tree)
+        pack, write = treespec.pack_beams, treespec.attention_mask
+        return lambda: write(pack(beams, 0, out=packed).tree, out=mask)
+
+
+class DeviceMask(_OnCard):
+    against, at_most, params = "the card's memset", 1.25, (["bool", "float16"],)
 
     def prepare(self, dtype):
+        import cupy
+
         parents = torch.tensor(self.rng.integers(0, np.maximum(np.arange(64), 1), (512, 64))).cuda()
-        tree = treespec.Tree(parents, parents)
-        out = treespec.attention_mask(tree, 32_768, dtype=getattr(torch, dtype))
-        target, source = torch.empty_like(out).chunk(2)
-        return locals()
+        write = partial(treespec.attention_mask, treespec.Tree(parents, parents), 32_768)
+        out, stream = write(dtype=getattr(torch, dtype)), torch.cuda.current_stream().cuda_stream
+        memset = partial(cupy.cuda.runtime.memsetAsync, out.data_ptr(), 1, out.nbytes, stream)
+        return self.sides("eager", partial(write, out=out), memset)
+
+
+class WholeStep(_OnCard):
+    against, at_least = "the step in torch operations", 10
+    params, param_names = ([1, 16, 256], MODES), ("batch", "mode")
+
+    def prepare(self, batch, mode):
+        return self.sides(mode, *step_sides(batch, "cuda"))

@@ -10,7 +10,9 @@ from treespec.cli import _doctor
 @pytest.fixture
 def emulated(device_log, monkeypatch):
     monkeypatch.setattr(_doctor, "VOCABULARY", 2100)
+    monkeypatch.setattr(_doctor, "CONTEXT", 70)
     monkeypatch.setattr(_doctor, "REPEATS", 1)
+    monkeypatch.setattr(_doctor, "ROUNDS", 1)
 
 
 def test_without_a_gpu_it_says_so(monkeypatch):
@@ -24,7 +26,11 @@ def test_without_a_gpu_it_says_so(monkeypatch):
 def test_a_sound_device_passes(cli, emulated):
     status, out, _ = cli("doctor")
     assert status == 0
-    assert out.count(" ok ") == 27
+    table = out.partition("\n\n")[0].splitlines()
+    assert {line.count("|") for line in table} == {3}
+    assert "| cuda:0 | CPU emulator, CUDA 13.0, CuPy emulated |" in table
+    assert "all 26 calls pass" in out
+    assert (out.count("µs on the card"), out.count("times `memset`")) == (9, 1)
 
 
 @pytest.mark.kernels
@@ -37,10 +43,7 @@ def test_a_kernel_that_does_nothing_is_a_mismatch(cli, emulated, monkeypatch):
     )
     status, out, _ = cli("doctor")
     assert status == 1
-    assert [line.split()[0] for line in out.splitlines() if "MISMATCH" in line] == [
-        "unpack",
-        "gather_path",
-    ]
+    assert "FAILED: Mismatch: unpack, gather_path |" in out
 
 
 def test_a_gpu_that_it_cannot_check_is_a_failure(monkeypatch):

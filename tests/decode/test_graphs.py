@@ -11,11 +11,13 @@ from tests.hf.planting import plant
 from tests.hf.tiny import BATCH, PROMPT
 from treespec import TreeShape
 from treespec.decode import _cuda_graph
+from treespec.decode._graphs import NoWaiting
 from treespec.decode._runner import Runner
 from treespec.decode._workspace import Workspace
 from treespec.hf import generate
 from treespec.targets import _kv
 from treespec.targets._attention import OwnAttention
+from treespec.targets._records import record_of
 from treespec.targets._tree import TreeTarget
 from treespec.targets.exactness import _method
 
@@ -29,7 +31,7 @@ class Graphs:
         self.device, self.captures, self.replays = device, 0, 0
         if device == "cpu":
             self.cuda = replay.install(monkeypatch)
-        capture = _cuda_graph.CudaGraphs.capture
+        capture = _cuda_graph.GraphPool.capture
 
         def counting(backend, function):
             self.captures += 1
@@ -41,7 +43,7 @@ class Graphs:
 
             return run_and_count, result
 
-        monkeypatch.setattr(_cuda_graph.CudaGraphs, "capture", counting)
+        monkeypatch.setattr(_cuda_graph.GraphPool, "capture", counting)
 
     def model(self, family, attention=None, **settings):
         return tiny.build(family, attention, **settings).to(self.device)
@@ -50,6 +52,7 @@ class Graphs:
 def grow_often(monkeypatch):
     monkeypatch.setattr(_kv, "SPARE_CAPTURED", 24)
     monkeypatch.setattr(_kv, "BUCKET", 1)
+    monkeypatch.setattr(_kv, "ROOMY_SHARE", 0)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -145,7 +148,8 @@ def test_a_failed_capture_warns_once_and_decodes_eagerly(graphs, read):
         warnings.simplefilter("always")
         for _ in range(2):
             assert compare(model, BATCH, dict, 41, make, nodes=6, cuda_graph=True)[0].passes == 11
-    assert ["the capture failed" in str(each.message) for each in caught] == [True]
+    ours = [str(each.message) for each in caught if "treespec" in str(each.message)]
+    assert ["the capture failed" in each for each in ours] == [True]
     assert (graphs.captures, graphs.replays) == (1, 0)
 
 
@@ -188,3 +192,52 @@ def test_a_planted_fault_is_caught(replayed, monkeypatch, function, right, wrong
     plant(monkeypatch, function, right, wrong)
     with pytest.raises((AssertionError, RuntimeWarning, IndexError), match=symptom or None):
         assert count_passes() == passes
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "read",
+    [lambda t: bool(t.max() > 2), lambda t: t.to("meta"), lambda t: t[0].item(), torch.where],
+    ids=["if", "to", "item", "where"],
+)
+def test_the_guard_stops_a_read_in_any_mode(mode, read):
+    with mode(), NoWaiting():
+        positions = torch.arange(4)
+        assert positions.reshape(2, 2).to(torch.float32).softmax(-1).shape == (2, 2)
+        with pytest.raises(RuntimeError, match="waits for the device"):
+            read(positions)
+
+
+def test_graphs_from_inference_mode_serve_calls_outside_it(graphs):
+    model = graphs.model("llama")
+    with torch.inference_mode():
+        compare(model, BATCH, dict, 12, hedging, nodes=8, cuda_graph=True)
+    for nodes in 8, 3:
+        compare(model, BATCH, dict, 12, hedging, nodes=nodes, cuda_graph=True)
+
+
+@pytest.mark.gpu
+def test_a_capture_that_cuda_refuses_leaves_torch_usable():
+    model = tiny.build("llama").cuda()
+
+    def make(texts):
+        drafter = Reading(model, texts)
+        drafter.read = lambda _: torch.cuda.current_stream().synchronize()  # The guard misses it.
+        return drafter
+
+    with pytest.warns(RuntimeWarning, match="the capture failed"):
+        compare(model, BATCH, dict, 20, make, nodes=6, cuda_graph=True)
+    compare(model, INPUTS["single"], {"do_sample": True}.copy, 20, hedging, nodes=6)
+    reserved = torch.cuda.memory_reserved()
+    torch.empty(2**28, device="cuda")
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() <= reserved
+
+
+def test_after_a_failed_capture_eager_times_go_to_the_eager_curve(replayed, monkeypatch):
+    monkeypatch.setattr(replay.Graph, "replay", lambda graph: None)
+    model = replayed.model("llama")
+    with pytest.warns(RuntimeWarning, match="a replay differed"):
+        compare(model, BATCH, dict, 40, cuda_graph=True)
+    curves = record_of(model).curves
+    assert curves[True, "tree"].passes == 0 < curves[False, "tree"].passes

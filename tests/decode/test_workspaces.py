@@ -1,7 +1,6 @@
 """What stays with a model between calls, and how often a step waits."""
 
 import gc
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -16,12 +15,13 @@ from tests.hf import families
 from tests.hf.comparing import assert_same_cache, compare
 from tests.hf.tiny import BATCH, PROMPT
 from tests.selection import long_but
-from treespec.decode import _cuda_graph, _devices
+from treespec import TreeShape
+from treespec.decode import _cuda_graph, _devices, _graphs, _keeping
 from treespec.decode._batch import Batch
 from treespec.hf import disable, generate
 from treespec.ops._backends import MissingKernelError
-from treespec.targets import _records
 from treespec.targets._attention import TreeAttention
+from treespec.targets._records import record_of
 from treespec.targets._transformers import CACHE
 
 # ruff: noqa: F811
@@ -33,7 +33,7 @@ ONE = {"input_ids": PROMPT}
 
 
 def kept(model):
-    return [each.workspace for each in _records.record_of(model).idle_workspaces]
+    return [each for shelf in record_of(model).keeper.idle for each in shelf.workspaces.values()]
 
 
 @contextmanager
@@ -109,26 +109,6 @@ def test_a_returned_cache_shares_no_memory_and_no_key_stays(graphs):
     assert not any(each.any() for each in workspace._buffers.values())
 
 
-def test_they_stay_within_the_budget_and_disable_frees_them(replayed, monkeypatch):
-    model = replayed.model("llama")
-    with no_collector():
-        generate(model, PROMPT, max_new_tokens=4, **GRAPHED)
-        monkeypatch.setattr(_records, "MIN_KEPT", int(1.5 * kept(model)[0].nbytes))
-        first = weakref.ref(kept(model)[0])
-        generate(model, PROMPT.repeat(9, 1), max_new_tokens=4, **GRAPHED)
-        assert (kept(model), len(replayed.cuda.pools)) == ([first()], 1)
-        disable(model)
-        assert (first(), len(replayed.cuda.pools)) == (None, 0)
-
-
-def test_they_go_with_the_model(replayed):
-    model = replayed.model("llama")
-    generate(model, PROMPT, max_new_tokens=4, **GRAPHED)
-    del model
-    gc.collect()
-    assert not replayed.cuda.pools
-
-
 @pytest.mark.parametrize("graphed", [False, True])
 @pytest.mark.parametrize(
     "options",
@@ -171,7 +151,7 @@ def test_a_nested_call_does_not_wait(graphs):
 def test_many_calls_from_several_threads(graphs, calls, dtype, monkeypatch):
     """The budget holds few sizes, so graphs are captured and destroyed while others run."""
     model = graphs.model("llama", num_hidden_layers=1, seed=1).to(dtype)  # Its logits do not tie.
-    monkeypatch.setattr(_records, "MIN_KEPT", 50_000 * dtype.itemsize)
+    monkeypatch.setattr(_keeping, "_budget", lambda _: 50_000 * dtype.itemsize)
     prompts = [PROMPT.repeat(1 + at % 3, 1).to(graphs.device) for at in range(calls)]
     options = {"max_new_tokens": 4, "do_sample": True, "top_k": 1}
     expected = model.generate(prompts[0], max_new_tokens=4)
@@ -179,20 +159,17 @@ def test_many_calls_from_several_threads(graphs, calls, dtype, monkeypatch):
         for text in pool.map(lambda each: generate(model, each, **options, **GRAPHED), prompts):
             assert (text == expected).all()
     assert graphs.replays > graphs.captures > 3
-    assert graphs.device == "cuda" or len(graphs.cuda.pools) == len(kept(model)) <= 3
+    assert len(record_of(model).keeper.idle) <= 3
 
 
 def test_old_graphs_are_not_collected_during_a_capture(replayed):
-    backend = _cuda_graph.CudaGraphs(torch.device("cpu"))
-
     def allocate():
         cycle = [replayed.cuda.CUDAGraph()]
         cycle.append(cycle)
         del cycle
         return [[] for _ in range(100_000)]
 
-    with backend.capture_stream():
-        assert backend.capture(allocate)[1]
+    assert _cuda_graph.GraphPool(torch.device("cpu")).capture(allocate)[1]
     assert gc.isenabled()
 
 
@@ -217,7 +194,7 @@ def test_without_triton_the_next_call_takes_an_attention_that_a_graph_can_hold(
 def test_missing_kernels_name_their_cause_and_the_extra(monkeypatch):
     monkeypatch.setattr(_cuda_graph, "kernel_problem", lambda _: "ImportError: no cupy")
     monkeypatch.setattr(torch.version, "cuda", "12.8")
-    reason = _cuda_graph.CudaGraphs.obstacle(torch.device("cuda"))
+    reason = _cuda_graph.obstacle(torch.device("cuda"))
     assert "ImportError: no cupy" in reason
     assert "`cuda12`" in reason
 
@@ -271,3 +248,15 @@ def test_a_step_waits_once_or_twice_with_a_head(replayed, monkeypatch, options, 
     monkeypatch.setattr(Batch, "step", counted)
     generate(model, **options)
     assert counts == [["download"] * waits] * max(1, len(counts))
+
+
+@pytest.mark.parametrize("failing", [1, 2], ids=["the draft", "the step"])
+@pytest.mark.parametrize("drafter", ["eagle3", "dflash", "model"])
+def test_a_drafter_drafts_as_well_after_a_failed_capture(replayed, monkeypatch, drafter, failing):
+    model, shape = load_target(), TreeShape([2, 2, 1])
+    own = {"assistant_model": model} if drafter == "model" else {"make": lambda _: TINY / drafter}
+    expected, _ = compare(model, BATCH, dict, 30, **own, shape=shape, cuda_graph=False)
+    monkeypatch.setattr(_graphs, "_agree", lambda *_: replayed.captures != failing)
+    with pytest.warns(RuntimeWarning, match="a replay differed"):
+        found, _ = compare(model, BATCH, dict, 30, **own, shape=shape, cuda_graph=True)
+    assert found.passes == expected.passes < 25

@@ -1,5 +1,6 @@
 """The part of CuPy that treespec calls, built on NumPy. It logs each operation on the device."""
 
+import ctypes
 import itertools
 from functools import partial
 from types import SimpleNamespace
@@ -38,6 +39,9 @@ class Device:
     def __exit__(self, *error):
         current_devices.pop()
 
+    def synchronize(self):
+        """Launches have already run."""
+
 
 class Stream:
     pointers = itertools.count(1000)
@@ -75,6 +79,8 @@ cuda = SimpleNamespace(
     get_current_stream=lambda device: Stream(ptr=current_streams[-1]),
     runtime=SimpleNamespace(
         getDeviceCount=lambda: 1,
+        driverGetVersion=lambda: 13000,
+        memsetAsync=lambda address, value, size, stream: ctypes.memset(address, value, size),
         setDevice=lambda device: None,
         getDeviceProperties=lambda device: {"name": b"CPU emulator"},
     ),
@@ -87,6 +93,7 @@ class ndarray:
     def __init__(self, memory, device):
         self._memory, self.device = memory, device
         self.shape, self.strides, self.dtype = memory.shape, memory.strides, memory.dtype
+        self.nbytes = memory.nbytes
         self.data = SimpleNamespace(ptr=memory.ctypes.data if memory.size else 0)
 
     def __getitem__(self, index):

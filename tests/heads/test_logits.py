@@ -27,7 +27,7 @@ SHAPE = in_choice_order(Topology.from_choices(PATHS))
 FAMILIES = ["eagle3", "dflash", "dspark, rnn", "mtp, glm", "mtp, deepseek", "gemma4, clustered"]
 FAMILIES += ["mtp, qwen", "dflash2", "peagle", "xpress"]
 RULES = "eagle3, the last layer", "eagle3, a partial rotation"
-READ = "self.last.copy_(self._read(self.context, _Path(states, *given), self.last))"
+READ = "self.last[slots] = self._read(self.context, _Path(states, *given), self.last[slots])"
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values`")  # in the oracles
 
 

@@ -5,9 +5,11 @@ Reading a value on the host, a shape that depends on values, and a tensor made f
 errors.
 """
 
-from contextlib import ExitStack, contextmanager, nullcontext
-from threading import Lock, get_ident
-from types import SimpleNamespace
+import inspect
+from collections import defaultdict
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from threading import get_ident
 from unittest.mock import patch
 from weakref import WeakSet
 
@@ -15,8 +17,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from tests.hf.card import Cuda, Stream  # noqa: F401
 from treespec import Accepted, Tree
-from treespec.decode import _acceptance, _cuda_graph, _runner, _sampling
+from treespec.decode import _acceptance, _card_memory, _cuda_graph, _runner, _sampling, _workspace
 from treespec.heads import _draft_model, _drafting, _growth, _head
 from treespec.targets import _kv
 from treespec.targets.recurrent import _paths
@@ -47,6 +50,9 @@ class Graph(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), options=None):
         options = options or {}
+        with self:  # In inference mode, composite operations arrive whole.
+            if (parts := op.decompose(*args, **options)) is not NotImplemented:
+                return parts
         if op is aten.lift_fresh.default and args[0].ndim:
             raise RuntimeError("a graph cannot take data from the host")
         if op.is_view or "empty" in op.name():
@@ -82,6 +88,23 @@ class Graph(TorchDispatchMode):
             self.in_call = False
         self.calls.append((function, args, options, result))
         return result
+
+    @contextmanager
+    def recording(self):
+        """While one thread captures, no other can draw random numbers."""
+
+        def no_draw(*_, **__):
+            raise RuntimeError("a capture has marked the generator")
+
+        reads = {name: refusing(getattr(torch.Tensor, name)) for name in ("tolist", "numpy")}
+        with ExitStack() as stack:
+            stack.enter_context(patch.object(Graph, "capturing", self))
+            stack.enter_context(patch.multiple(torch.Tensor, **reads, exponential_=no_draw))
+            stack.enter_context(self)
+            yield
+        while self.originals:  # A real capture runs nothing.
+            tensor, original = self.originals.pop()
+            tensor.copy_(original)
 
     def replay(self):
         for function, args, options, result in self.calls:
@@ -132,106 +155,18 @@ def refusing(read):
     return refuse
 
 
-class Pool:
-    def __init__(self):
-        self.made = []
-
-
-class Stream:
-    generation = 0  # of its cuBLAS workspace
-
-    def __init__(self, device=None):
-        pass
-
-    def synchronize(self):
-        pass
-
-
-class Cuda:
-    """Stands in for `torch.cuda` under `_cuda_graph.py`, with the ways in which graphs go wrong.
-
-    Destroying a graph fails a capture that is under way, and frees its stream's workspace. While
-    one thread captures, no other can draw random numbers.
-    """
-
-    Stream = Stream
-    device = staticmethod(lambda _: nullcontext())
-
-    def __init__(self):
-        self.pools, self.current = WeakSet(), Stream()
-        self.allocator = Lock()  # torch's allocator may be called from any thread.
-        self.captures = self.replays = 0
-        self.is_spoiled = False
-
-    def graph_pool_handle(self):
-        with self.allocator:
-            self.pools.add(pool := Pool())
-        return pool
-
-    def memory_reserved(self, device):
-        with self.allocator:
-            return sum(each.nbytes for pool in self.pools for each in pool.made)
-
-    def current_stream(self, device=None):
-        return self.current
-
-    @contextmanager
-    def stream(self, stream):
-        outer, self.current = self.current, stream
-        try:
-            yield
-        finally:
-            self.current = outer
-
-    def CUDAGraph(self):
-        return CudaGraph(self)
-
-
-class CudaGraph:
-    def __init__(self, cuda):
-        self.cuda, self.graph, self.stream = cuda, Graph(), cuda.current
-        self.generation = self.stream.generation
-
-    def capture_begin(self, pool, capture_error_mode):
-        def no_draw(*_, **__):
-            raise RuntimeError("a capture has marked the generator")
-
-        self.cuda.captures += 1
-        self.pool, self.recording, self.cuda.is_spoiled = pool, ExitStack(), False
-        reads = {name: refusing(getattr(torch.Tensor, name)) for name in ("tolist", "numpy")}
-        Graph.capturing = self.graph
-        self.recording.enter_context(patch.multiple(torch.Tensor, **reads))
-        self.recording.enter_context(patch.object(torch.Tensor, "exponential_", no_draw))
-        self.recording.enter_context(self.graph)
-
-    def capture_end(self):
-        self.recording.close()
-        Graph.capturing = None
-        while self.graph.originals:  # A real capture runs nothing.
-            tensor, original = self.graph.originals.pop()
-            tensor.copy_(original)
-        self.pool.made += self.graph.made
-        if self.cuda.is_spoiled:
-            raise RuntimeError("a graph was destroyed during the capture")
-
-    def replay(self):
-        """Graphs share a memory pool, so a replay overwrites the other graphs' results."""
-        assert self.generation == self.stream.generation, "its workspace has been freed"
-        self.cuda.replays += 1
-        with torch.inference_mode():
-            for tensor in self.pool.made:
-                tensor.fill_(torch.nan if tensor.is_floating_point() else 1)
-            self.graph.replay()
-
-    def __del__(self):
-        self.stream.generation += 1
-        self.cuda.is_spoiled |= Graph.capturing is not None
-
-
 def install(monkeypatch):
-    cuda = Cuda()
-    monkeypatch.setattr(_cuda_graph, "torch", SimpleNamespace(cuda=cuda))
-    monkeypatch.setattr(_cuda_graph.CudaGraphs, "obstacle", lambda device: None)
+    """Puts the stand-in for `torch.cuda` under the real capturing code, and returns it."""
+    cuda = Cuda(Graph)
+    for module in _card_memory, _cuda_graph, _workspace:
+        monkeypatch.setattr(module, "torch", cuda.torch())
+    monkeypatch.setattr(_cuda_graph, "import_cupy", cuda.cupy)
+    monkeypatch.setattr(_cuda_graph, "obstacle", lambda device: None)
+    monkeypatch.setattr(_cuda_graph, "_idle_streams", defaultdict(list))
+    monkeypatch.setattr(_card_memory, "_holders", WeakSet())
+    monkeypatch.setattr(
+        _card_memory, "_observe_torch", cache(inspect.unwrap(_card_memory._observe_torch))
+    )
     for module, names in CORE_CALLS.items():
         for name in names:
             monkeypatch.setattr(module, name, Kernel(getattr(module, name)))

@@ -2,8 +2,6 @@
 decoding under the same grammar.
 """
 
-import llguidance
-import llguidance.hf
 import pytest
 import torch
 import transformers as hf
@@ -17,6 +15,9 @@ from treespec.decode._acceptance import EveryRow
 from treespec.decode._runner import Runner
 from treespec.drafters import Draft
 from treespec.hf import Engine, Stats, enable, generate
+
+pytest.importorskip("llguidance")  # `make test-gpu` does without it.
+import llguidance.hf
 
 END = 23
 PATTERN = r"(abcde[f-m]{1,3}nop(q|rs)){5}"

@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from bench import media
 from tests.hf.families import Decoys
 from treespec.hf import Stats, generate
+
+pytest.importorskip("matplotlib")  # `make test-gpu` does without it.
+from bench import media
 
 pytestmark = [pytest.mark.large, pytest.mark.filterwarnings("error:treespec decodes")]
 

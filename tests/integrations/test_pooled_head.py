@@ -3,11 +3,14 @@
 import numpy as np
 import pytest
 import torch
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer
+from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer
 
 import treespec as ts
 from tests.heads.test_decoding import TINY, expectations, fixed, predicted, target, trained
 from treespec.core._topology import in_choice_order
 from treespec.heads._checkpoint import Checkpoint
+from treespec.heads._eagle3 import Eagle3
 from treespec.heads._head import TargetParts
 from treespec.heads._loading import build, read_head
 from treespec.integrations import _drafting, _pooled_head
@@ -29,13 +32,14 @@ class Request:
 
 
 @torch.no_grad()
-def steps_of(name, branching=True, leave_at=()):
+def steps_of(name, branching=True, leave_at=(), slots=2, is_timed=False):
     """Decodes three requests in two slots, and returns the passes that each took.
 
     Only the accepted path's hidden states should matter, so the other rows get noise.
     """
     head = PooledHead(build(read_head(Checkpoint(str(TINY / name)), TargetParts.of(target()))))
-    drafting, pool = BatchDrafting(WIDTH, branching, 64, 2, head=head), torch.randperm(3 * ROOM)
+    drafting = BatchDrafting(WIDTH, branching, 64, slots, head=head, is_timed=is_timed)
+    pool = torch.randperm(3 * ROOM)
     head.allocate(len(pool))
     requests = list(map(Request, expectations(name)["cases"], pool.chunk(3)))
     states = {each: torch.cat([each.states[at][0] for at in head.layers], 1) for each in requests}
@@ -98,3 +102,41 @@ def test_the_head_keeps_only_a_texts_last_tokens(monkeypatch):
 @pytest.mark.parametrize(("branching", "shape"), [(True, "tree15"), (False, "chain")])
 def test_with_lookup_it_beats_the_heads_fixed_tree(head, branching, shape):
     assert sum(steps_of(head, branching)) < sum(predicted(head, shape)[:3])
+
+
+@pytest.fixture
+def rows_run(monkeypatch):
+    """The batch size and the width of each pass through a layer of the head."""
+    shapes = []
+    for kind in LlamaDecoderLayer, Qwen3DecoderLayer:
+
+        def forward(layer, hidden, *inputs, run=kind.forward, **options):
+            if layer not in set(target().modules()):
+                shapes.append(hidden.shape[:2])
+            return run(layer, hidden, *inputs, **options)
+
+        monkeypatch.setattr(kind, "forward", forward)
+    monkeypatch.setattr(Eagle3, "logits", noting(Eagle3.logits, shapes))
+    return shapes
+
+
+def noting(logits, shapes):
+    return lambda head, hidden: shapes.append(hidden.shape[:2]) or logits(head, hidden)
+
+
+@trained
+@pytest.mark.usefixtures("head_alone")
+def test_the_head_runs_only_the_live_requests(head, rows_run):
+    assert steps_of(head, slots=48) == predicted(head, "tree15")[:3]
+    assert {batch for batch, _ in rows_run} == {1, 2}
+
+
+@pytest.mark.parametrize(("level_time", "pays"), [(0.01, True), (2, False)])
+def test_the_head_drafts_as_deep_and_as_often_as_pays(rows_run, monkeypatch, level_time, pays):
+    untimed, levels, steps = sum(steps_of("eagle3")), len(rows_run), []
+    rows_run.clear()
+    update = BatchDrafting.update
+    monkeypatch.setattr(BatchDrafting, "update", lambda *given: steps.append(1) or update(*given))
+    monkeypatch.setattr(_drafting, "perf_counter", lambda: len(steps) + level_time * len(rows_run))
+    timed = sum(steps_of("eagle3", is_timed=True))
+    assert timed < 1.1 * untimed if pays else len(rows_run) < levels / 8

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from tests.sglang import kernels, missing
 from treespec import Topology
 from treespec.core._topology import in_choice_order
+from treespec.decode._merging import MergedDrafts
 from treespec.drafters import Draft
 from treespec.integrations import _drafting
 from treespec.integrations._drafting import BatchDrafting
@@ -88,6 +89,8 @@ def prepare():
     kernels.attend_through_trees(JOB.get("causal", False))
     watch(Worker, "_prepare_draft_tokens", describe_step)
     watch(Worker, "note_request_finished", lambda worker, _: held(worker))
+    if not JOB.get("timed"):  # Then a head costs nothing, and always drafts.
+        MergedDrafts.record_time_share = lambda *_: None
     if "truths" in JOB:
         BatchDrafting.new_lookup = lambda _: SimpleNamespace(start=Decoys)
     if "shape" in JOB:

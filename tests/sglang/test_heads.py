@@ -117,6 +117,10 @@ def test_a_head_and_lookup_together_and_an_abort(run, plain):
     assert found["ranks"][0][-1] == ["note_request_finished", []]
 
 
+def test_a_head_that_is_timed_and_may_rest(run, plain):
+    assert_equal(run(with_drafter(TINY / "eagle3"), timed=True, **JOB), plain)
+
+
 def test_a_table_alone(run, plain, tmp_path):
     table = Merged()
     steps_in_transformers(table, PROMPTS, nodes=15)

@@ -1,10 +1,11 @@
-"""Print versions, and check every kernel against the host's results on each GPU."""
+"""Check every kernel against the host's results on each GPU, and print a table of times."""
 
 import platform
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from importlib import metadata
 from time import perf_counter
 from typing import Any
@@ -12,13 +13,18 @@ from typing import Any
 import numpy as np
 
 from treespec import __version__
-from treespec.cli._workloads import Step, every_call, same
+from treespec.cli._workloads import Step, every_call, large_mask, same, timed_calls
 from treespec.core._scan import vector_paths
 from treespec.cuda import _driver
 from treespec.cuda._launcher import import_cupy
 
 VOCABULARY = 151_936
-REPEATS = 20
+CONTEXT = 32_768  # the columns of the large mask
+REPEATS, ROUNDS = 50, 5
+
+
+class Mismatch(Exception):
+    """A result differs from the host's."""
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -26,12 +32,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> int:
-    print(f"treespec {__version__}, Python {platform.python_version()}, {platform.machine()}")
-    print(", ".join(map(installed, ("numpy", "torch", "transformers"))))
-    print(f"vector path: {vector_paths()[0]}")
+    print("| Part | Result |\n|---|---|")
+    python = f"Python {platform.python_version()}"
+    packages = map(installed, ("numpy", "torch", "triton", "transformers"))
+    print_row("software", ", ".join([f"treespec {__version__}", python, *packages]))
+    print_row("host", f"{platform.machine()}, vector path: {vector_paths()[0]}")
     try:
         cupy = import_cupy()
-        print(f"CuPy {cupy.__version__}")
         devices = cupy.cuda.runtime.getDeviceCount()
     except (ImportError, RuntimeError) as error:
         return report_no_gpu(str(error))
@@ -42,9 +49,13 @@ def run(options: Namespace) -> int:
     return int(failures > 0)
 
 
+def print_row(part: str, result: str) -> None:
+    print(f"| {part} | {' '.join(result.replace('|', '/').split())} |", flush=True)
+
+
 def report_no_gpu(reason: str) -> int:
     """Reports that no GPU was checked. Returns the exit status, which is 1 if torch sees a GPU."""
-    print(f"No GPU was checked: {reason}")
+    print(f"\nNo GPU was checked: {reason}")
     with suppress(ImportError):
         import torch
 
@@ -62,77 +73,116 @@ def installed(package: str) -> str:
 
 
 def check_device(cupy: Any, device: int) -> int:
-    """Checks and times every kernel on one GPU, and returns the number of failures."""
-    name = cupy.cuda.runtime.getDeviceProperties(device)["name"].decode()
-    print(f"\ncuda:{device}: {name}. Times include Python overhead and allocating the results.")
-    expected, failures = every_call(np.array, VOCABULARY), 0
-    by_driver = _driver.uses_driver()
+    """Checks and times the kernels on one GPU, and returns the number of checks that failed."""
+    runtime, by_driver = cupy.cuda.runtime, _driver.uses_driver()
+    name = runtime.getDeviceProperties(device)["name"].decode()
+    major, minor = divmod(runtime.driverGetVersion() // 10, 100)
+    print_row(f"cuda:{device}", f"{name}, CUDA {major}.{minor}, CuPy {cupy.__version__}")
     with cupy.cuda.Device(device), cupy.cuda.Stream(non_blocking=True) as stream:
-
-        def kernel_check(name: str) -> tuple[bool, Callable[[], Any]]:
-            return same(expected[name](), calls[name](), cupy.asnumpy), calls[name]
-
-        try:
-            calls = every_call(cupy.asarray, VOCABULARY)
-        except Exception as error:  # Any error is reported as a failed check.
-            print(f"  FAILED: {type(error).__name__}: {error}")
-            return 1
-        for name in [*calls, "a step, as a graph"]:
-            try:
-                equal, call = kernel_check(name) if name in calls else graph_check(cupy, stream)
-                outcome = f"ok {microseconds(call, stream):9.1f} us" if equal else "MISMATCH"
-            except Exception as error:
-                equal, outcome = False, f"FAILED: {type(error).__name__}: {error}"
-            print(f"  {name:20}{outcome}", flush=True)
-            failures += not equal
-    return failures + (not check_launcher(cupy, device, by_driver))
+        launches = f"launches by {'the driver' if by_driver else 'CuPy'}, from a new thread"
+        checks: dict[str, Callable[[], str]] = {
+            "every kernel, against the host's results": partial(check_kernels, cupy),
+            "a step as a graph, on new inputs": partial(check_graph, cupy, stream),
+            launches: partial(check_launcher, cupy, stream, by_driver),
+        }
+        if failures := sum(not report(*each) for each in checks.items()):
+            return failures
+        for part, call in timed_calls(cupy.asarray, VOCABULARY).items():
+            failures += not report(part, partial(time_call, call, stream))
+        return failures + (not report("a large mask", partial(time_mask, cupy, stream)))
 
 
-def check_launcher(cupy: Any, device: int, by_driver: bool) -> bool:
-    """Checks launches from a new thread, where the launcher must set the CUDA context itself."""
+def report(part: str, check: Callable[[], str]) -> bool:
+    """Prints a check's row, and returns whether it passed."""
     try:
-        with cupy.cuda.Device(device):
-            host, step = (Step(put, 1, 64, layers=1) for put in (np.array, cupy.asarray))
-            host.run()
-            with ThreadPoolExecutor(1) as pool:
-                pool.submit(step.run).result()
-            problem = "" if same(host.results(), step.results(), cupy.asnumpy) else "MISMATCH"
-    except Exception as error:
-        problem = f"FAILED: {type(error).__name__}: {error}"
-    if by_driver and not _driver.uses_driver():
-        problem = problem or "FAILED: the driver refused a launch, and CuPy took over"
-    launcher = "the driver" if by_driver else "CuPy"
-    print(f"  launches by {launcher}, from a new thread: {problem or 'fine'}")
-    return not problem
+        print_row(part, check())
+    except Exception as error:  # Any error is reported as a failed check.
+        print_row(part, f"FAILED: {type(error).__name__}: {error}")
+        return False
+    return True
 
 
-def graph_check(cupy: Any, stream: Any) -> tuple[bool, Callable[[], Any]]:
-    """Captures a step in a CUDA graph, and replays it on new inputs.
+def check_kernels(cupy: Any) -> str:
+    expected, found = (every_call(put, VOCABULARY) for put in (np.array, cupy.asarray))
+    if wrong := [name for name in found if not same(expected[name](), found[name](), cupy.asnumpy)]:
+        raise Mismatch(", ".join(wrong))
+    return f"all {len(found)} calls pass"
 
-    Returns whether the results equal the host's, and a function that replays the graph.
-    """
+
+def check_graph(cupy: Any, stream: Any) -> str:
     host, step = (Step(put, 1, VOCABULARY, layers=32) for put in (np.array, cupy.asarray))
     host.run()
     step.run()  # Kernels compile at their first call, which must come before the capture.
-    stream.begin_capture()
-    try:
-        step.run()
-    finally:
-        graph = stream.end_capture()
-    equal = True
+    graph = captured(step.run, stream)
     for seed in (1, 2, 3):
         host.refill(seed)
         step.refill(seed)
         host.run()
         graph.launch(stream)
-        equal &= same(host.results(), step.results(), cupy.asnumpy)
-    return equal, lambda: (graph.launch(stream), step)  # The step keeps the buffers alive.
+        compare(cupy, host, step)
+    return "passes"
 
 
-def microseconds(call: Callable[[], Any], stream: Any) -> float:
-    stream.synchronize()
-    start = perf_counter()
-    for _ in range(REPEATS):
+def check_launcher(cupy: Any, stream: Any, by_driver: bool) -> str:
+    """Checks launches from a new thread, where the launcher must set the CUDA context itself."""
+    host, step = (Step(put, 1, 64, layers=1) for put in (np.array, cupy.asarray))
+    host.run()
+    stream.synchronize()  # The thread launches on the default stream.
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(step.run).result()
+    cupy.cuda.Device().synchronize()
+    compare(cupy, host, step)
+    if by_driver and not _driver.uses_driver():
+        raise RuntimeError("the driver refused a launch, and CuPy took over")
+    return "pass"
+
+
+def compare(cupy: Any, host: Step, step: Step) -> None:
+    if not same(host.results(), step.results(), cupy.asnumpy):
+        raise Mismatch("the step")
+
+
+def time_call(call: Callable[[], Any], stream: Any) -> str:
+    host = microseconds(repeated(call), stream, waits=False)
+    return f"{host:.1f} µs on the host, {on_card(call, stream):.1f} µs on the card"
+
+
+def time_mask(cupy: Any, stream: Any) -> str:
+    write, mask = large_mask(cupy.asarray, CONTEXT)
+    memset = partial(cupy.cuda.runtime.memsetAsync, mask.data.ptr, 1, mask.nbytes, stream.ptr)
+    ours, floor = on_card(write, stream), on_card(memset, stream)
+    return f"{mask.nbytes >> 20} MiB in {ours:.0f} µs, {ours / floor:.2f} times `memset`'s time"
+
+
+def repeated(call: Callable[[], Any]) -> Callable[[], Any]:
+    """So few launches fit in the driver's queue, and none of them blocks."""
+    return lambda: [call() for _ in range(REPEATS)]
+
+
+def captured(call: Callable[[], Any], stream: Any) -> Any:
+    stream.begin_capture()
+    try:
         call()
-    stream.synchronize()
-    return (perf_counter() - start) / REPEATS * 1e6
+    finally:
+        graph = stream.end_capture()
+    return graph
+
+
+def on_card(call: Callable[[], Any], stream: Any) -> float:
+    """Times a call inside a graph. Its inputs come from the card's L2 cache, if they fit there."""
+    return microseconds(
+        partial(captured(repeated(call), stream).launch, stream), stream, waits=True
+    )
+
+
+def microseconds(calls: Callable[[], Any], stream: Any, *, waits: bool) -> float:
+    """Returns the best round's time for one of the `REPEATS` calls that `calls` makes."""
+    times = []
+    for _ in range(ROUNDS):
+        stream.synchronize()
+        start = perf_counter()
+        calls()
+        if waits:
+            stream.synchronize()
+        times.append(perf_counter() - start)
+    return min(times) / REPEATS * 1e6

@@ -1,6 +1,7 @@
 """Made-up inputs for every kernel, which give the same results on the host and on any device."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -91,6 +92,57 @@ def every_call(put: Put, vocabulary: int) -> dict[str, Callable[[], Any]]:
         "to_flashinfer": lambda: formats.to_flashinfer(tree, past, total=total),
         "to_trtllm": lambda: formats.to_trtllm(tree),
     }
+
+
+def timed_calls(put: Put, vocabulary: int) -> dict[str, Callable[[], Any]]:
+    """Returns the calls to time, by name. Each has run once, and writes to that run's result.
+
+    But for the beams, they are for one request of 32 rows with float16 logits, and 32 layers.
+    """
+    rng, rows = np.random.default_rng(0), np.arange(32)[None]
+    tree, past = ts.Tree(put(rows), put((rows - 1).clip(0) // 2)), put(np.array([90]))
+    scores = 2.5 * rng.standard_normal((1, 32, vocabulary), np.float32)
+    scores[0, [0, 1, 3], [1, 3, 7]] = 16  # Most of the probability is on a path of four rows.
+    logits, beams = put(scores.astype(np.float16)), put(rng.integers(0, 3, (64, 16, 5)))
+    table, logprobs = put(rng.integers(0, 999, (1, 6, 10))), put(-np.sort(rng.random((1, 6, 10))))
+    cache = [put(np.zeros((1, 8, 128, 128), np.float16)) for _ in range(64)]
+    accepted, packed = ts.accept_greedy(tree, logits), ts.pack_beams(beams, 0)
+
+    def bound(function: Any, *arguments: Any, **options: Any) -> Callable[[], Any]:
+        return partial(function, *arguments, **options, out=function(*arguments, **options))
+
+    def in_turn(*calls: Callable[[], Any]) -> Callable[[], Any]:
+        return lambda: [each() for each in calls]
+
+    greedy = bound(ts.accept_greedy, tree, logits)
+    (compact := partial(ts.compact_kv, cache, accepted, past))()
+    sampling = {"seed": past, "position": past}
+    return {
+        "`prefix_tree`, 64x16x5": bound(ts.prefix_tree, beams),
+        "`pack_beams` and `attention_mask`, 64x16x5": in_turn(
+            partial(ts.pack_beams, beams, 0, out=packed), bound(ts.attention_mask, packed.tree)
+        ),
+        "`best_first`": bound(ts.best_first, table, logprobs, past, nodes=31),
+        "`prune`": bound(ts.prune, tree, put(-rng.random((1, 32), np.float32)), nodes=15),
+        "`accept_greedy`": greedy,
+        "`accept_sampled`": bound(ts.accept_sampled, tree, logits, **sampling),
+        "`accept_sampled`, top-p": bound(ts.accept_sampled, tree, logits, top_p=0.95, **sampling),
+        "`compact_kv`": compact,
+        "a step: positions, mask, `accept_greedy`, `compact_kv`": in_turn(
+            bound(ts.position_ids, tree, past),
+            bound(ts.attention_mask, tree, past, length=1024),
+            greedy,
+            compact,
+        ),
+    }
+
+
+def large_mask(put: Put, context: int) -> tuple[Callable[[], Any], Any]:
+    """Returns a call that writes a float16 mask for 64 trees of 64 rows, and the mask."""
+    parents = put(np.random.default_rng(0).integers(0, np.arange(64).clip(1), (64, 64)))
+    write = partial(ts.attention_mask, ts.Tree(parents, parents), context - 64)
+    mask = write(dtype="float16")
+    return partial(write, out=mask), mask
 
 
 class Step:

@@ -10,8 +10,8 @@ from treespec.core._masks import attention_mask
 from treespec.core._tree import Tree
 from treespec.core._truncate import truncate
 from treespec.decode import _devices
+from treespec.decode._card_memory import no_capture
 from treespec.decode._chains import paths_on_host
-from treespec.decode._cuda_graph import no_capture
 from treespec.decode._grammar import masked, stack_masks
 from treespec.decode._protocols import Integers, Output, State
 from treespec.decode._request import Group, Request, Rule, within_grammars

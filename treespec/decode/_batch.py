@@ -15,6 +15,7 @@ from treespec.decode._sizing import FixedSize
 from treespec.decode._slots import Slots
 from treespec.decode._stats import Stopwatch
 
+MakeSizing = Callable[[bool], FixedSize]  # is told whether steps are CUDA graphs
 Agree = Callable[..., list[float]]  # returns the maximum of each value over a model's ranks
 
 
@@ -24,15 +25,16 @@ class Batch:
         target: Target,
         slots: Slots,
         drafts: Drafts,
-        sizing: FixedSize,
+        make_sizing: MakeSizing,
         watch: Stopwatch,
         *,
         closed: bool,
         agree: Agree,
     ) -> None:
-        self.target, self.slots, self.drafts, self.sizing = target, slots, drafts, sizing
+        self.target, self.slots, self.drafts = target, slots, drafts
+        self._make_sizing, self.sizing = make_sizing, make_sizing(slots.workspace.captured)
         self.watch, self.stats, self.agree = watch, watch.stats, agree
-        self.planner = Planner(target, slots, sizing, closed=closed)
+        self.planner = Planner(target, slots, self.sizing, closed=closed)
         self.runner = Runner(target, slots, drafts, watch)
         # How many tokens the target has cached in each slot. This exceeds `slots.past` if a path
         # was accepted past a stop string.
@@ -70,6 +72,7 @@ class Batch:
     def step(self) -> None:
         """Verifies a tree for each request, and appends the accepted tokens to the request."""
         self.watch.restart()
+        was_captured = self.slots.workspace.captured
         requests = [each for each in self.slots.running() if each.finish_reason is None]
         lengths = [len(each.tokens) for each in requests]
         room = self.target.room(self.slots.past, self.slots.remaining > 0)
@@ -81,7 +84,7 @@ class Batch:
         for request, length in zip(requests, lengths, strict=True):
             emitted[request.slot] = request.tokens[length:]
         self._advance(verified)
-        self._learn(plan, verified, emitted)
+        self._learn(plan, verified, emitted, was_captured)
         self.release()
 
     def release(self) -> None:
@@ -94,10 +97,11 @@ class Batch:
                 self.slots.requests[slot], self.slots.remaining[slot] = None, 0
             self.runner.regroup()
 
-    def switch(self, target: Target, sizing: FixedSize) -> None:
+    def switch(self, target: Target, make_sizing: MakeSizing) -> None:
         """Continues with another target, whose cache must hold the same text."""
         self.target = self.planner.target = self.runner.target = target
-        self.sizing = self.planner.sizing = sizing
+        self._make_sizing = make_sizing
+        self.sizing = self.planner.sizing = make_sizing(self.slots.workspace.captured)
 
     def _propose(self, requests: list[Request], room: int) -> Candidates | None:
         may_draft = room > 1 and self.sizing.nodes > 0 and not self._draftless_steps
@@ -127,7 +131,9 @@ class Batch:
         elif verified.tree.width > 1:
             self._nan_streak = 0
 
-    def _learn(self, plan: Plan, verified: Verified, emitted: list[list[int]]) -> None:
+    def _learn(
+        self, plan: Plan, verified: Verified, emitted: list[list[int]], was_captured: bool
+    ) -> None:
         stats, tokens = self.stats, sum(map(len, emitted))
         stats.passes += 1
         stats.rows += plan.size.rows
@@ -140,6 +146,9 @@ class Batch:
         verifying, drafting = self.agree(self.watch.step["verify"], self.watch.step["draft"])
         is_steady = self._was_steady and self.slots.workspace.graphs.was_steady
         gain = verified.counts.sum() / max(1, np.count_nonzero(verified.counts))
-        self.sizing.record(plan.size, float(gain), verifying if is_steady else None, drafting)
+        if was_captured == self.slots.workspace.captured:
+            self.sizing.record(plan.size, float(gain), verifying if is_steady else None, drafting)
+        else:  # The graphs have failed, and eager steps have other costs.
+            self.switch(self.target, self._make_sizing)
         self.drafts.record_time_share(self.sizing.drafting_share)
         self.watch.lap("bookkeeping")

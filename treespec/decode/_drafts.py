@@ -71,8 +71,8 @@ class Drafts:
     def record_time_share(self, share: float) -> None:
         """Reports drafting's share of the last step's time. `share` is 0 if the width is fixed."""
 
-    def weights_read(self) -> int:
-        """Returns how many weights the drafter's passes read in the last step that drafted.
+    def last_cost(self) -> float:
+        """Returns the `Roofline.cost` of the drafter's passes in the last step that drafted.
 
         `UntimedSize` takes this as the cost of drafting, since it must not depend on a clock.
         """

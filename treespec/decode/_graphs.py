@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import nullcontext
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from treespec.decode import _cuda_graph
+from treespec.decode._card_memory import no_capture
+from treespec.decode._cuda_graph import GraphPool
 
 T = TypeVar("T")
 Key = tuple[Hashable, ...]  # a part's name, and then all Python values that its kernels depend on
@@ -29,25 +30,19 @@ class Graphs:
     an eager run. After any failure, everything runs eagerly.
     """
 
-    def __init__(self, device: torch.device, enabled: bool) -> None:
-        self.device, self.enabled = device, enabled
+    def __init__(self, pool: GraphPool | None) -> None:
+        self.pool = pool  # None if everything runs eagerly
         self.failure: type[Exception] | None = None
         # False if the last run included a warm-up or a capture, so that its time is not typical.
         self.was_steady = True
         self._graphs: dict[Key, tuple[Callable[[], None], Any]] = {}
-        self._backend: _cuda_graph.CudaGraphs | None = None
         self._warm: set[Key] = set()
         self._guarded: set[Hashable] = set()
 
-    @property
-    def nbytes(self) -> int:
-        return 0 if self._backend is None else self._backend.nbytes
-
     def clear(self) -> None:
-        """Destroys the graphs, with their pool and their stream."""
-        if self._backend is not None:
-            with _cuda_graph.no_capture:
-                self._graphs, self._backend = {}, None
+        if self._graphs:
+            with no_capture:
+                self._graphs = {}
 
     __del__ = clear
 
@@ -68,26 +63,25 @@ class Graphs:
         If `function` is not idempotent, pass its idempotent part as `rehearsal`, and the check runs
         that part instead. The first call with a key is then eager, to warm up the rest too.
         """
-        self.was_steady = not self.enabled or key in self._graphs
+        self.was_steady = self.pool is None or key in self._graphs
         if key in self._graphs:
             replay, result = self._graphs[key]
             replay()
             return result  # type: ignore[no-any-return]
-        if not self.enabled:
+        if self.pool is None:
             return function()
         if rehearsal is not None and key not in self._warm:
             self._warm.add(key)
             return function()
         saved = [(each, each.clone()) for each in overwritten]
         try:
-            self._backend = self._backend or _cuda_graph.CudaGraphs(self.device)
-            with self._backend.capture_stream():
-                expected = [each.clone() for each in effects((rehearsal or function)())]
-                _restore(saved)
-                # The guard, `NoWaiting`, is slow, and what it finds does not depend on shapes. So
-                # each part is checked only once.
-                with nullcontext() if key[0] in self._guarded else NoWaiting():  # type: ignore[no-untyped-call]
-                    self._graphs[key] = self._backend.capture(function)
+            expected = [each.clone() for each in effects((rehearsal or function)())]
+            _restore(saved)
+            self._graphs[key] = self.pool.capture(
+                # The guard is slow, and what it finds does not depend on shapes. So each part is
+                # checked only once.
+                function if key[0] in self._guarded else partial(_guarded, function)
+            )
             self._guarded.add(key[0])
             self._graphs[key][0]()
             if all(map(_agree, effects(self._graphs[key][1]), expected)):
@@ -96,12 +90,17 @@ class Graphs:
         except Exception as error:  # If the step itself is at fault, the eager run raises again.
             self.failure = type(error)
             reason = f"the capture failed ({type(error).__name__}: {error})"
-        self.enabled = False
         self.clear()
+        self.pool = None
         _restore(saved)
         result = function()
         warn_without_graphs(reason)
         return result
+
+
+def _guarded(function: Callable[[], T]) -> T:
+    with NoWaiting():  # type: ignore[no-untyped-call]
+        return function()
 
 
 def _restore(saved: list[tuple[Tensor, Tensor]]) -> None:
@@ -121,6 +120,10 @@ class NoWaiting(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        # In inference mode, composite operations such as `bool` and `to` arrive undecomposed.
+        with self:
+            if (parts := op.decompose(*args, **kwargs)) is not NotImplemented:
+                return parts
         if _waits(op, args, kwargs):
             raise RuntimeError(f"{op} waits for the device, or takes data from the host")
         return op(*args, **kwargs)

@@ -109,8 +109,8 @@ class MergedDrafts(Drafts):
             rest = self.accounts.credits[self._band].book(gained - share * tokens)
             self.accounts.rests[self._band] = REST_FACTOR * rest
 
-    def weights_read(self) -> int:
-        return self.head.weights_read() if self._outcome is not None else 0
+    def last_cost(self) -> float:
+        return self.head.last_cost() if self._outcome is not None else 0
 
     def memory(self, indices: slice) -> Any:
         return self.head.memory(indices)

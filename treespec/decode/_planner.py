@@ -29,9 +29,7 @@ class Planner:
     def plan(self, candidates: Candidates | None, room: int) -> Plan:
         slots, group = self.slots, self.slots.running()[0].group
         in_lockstep = group is not None and group.in_lockstep
-        batching = Batching(
-            self.target.packs, in_lockstep, slots.workspace.graphs.enabled, self.closed
-        )
+        batching = Batching(self.target.packs, in_lockstep, slots.workspace.captured, self.closed)
         roots = slots.root[:, None]
         if candidates is None:
             size = batching.size(np.zeros(len(slots), np.int64), slots.remaining, room)

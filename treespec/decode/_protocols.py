@@ -37,6 +37,9 @@ class State:
     padding_mask: Tensor | None = None
     """The prompt's attention mask, ``[B, T]``, if it hides anything."""
 
+    def _of(self, slots: Tensor) -> "State":
+        return State(**{k: v[slots] for k, v in vars(self).items() if v is not None})
+
 
 class Output:
     """The result of one forward pass of the target. A padding row's values are arbitrary."""

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from treespec.decode._protocols import Integers
 from treespec.planning._costs import speedups
-from treespec.planning._timing import KNOTS, CostCurve, FixedCurve
+from treespec.planning._roofline import Roofline
+from treespec.planning._timing import KNOTS, CostCurve
 
 MAX_TREE_WIDTH = 64  # the most rows in one request's tree, unless the caller fixes the size
 # Under CUDA graphs, a step with drafts is rounded up to this many rows. Fewer would save a GPU no
@@ -137,7 +138,7 @@ class FixedSize:
 class AdaptiveSize(FixedSize):
     """Chooses for each step the size with the most expected tokens for its cost."""
 
-    def __init__(self, curve: CostCurve | FixedCurve) -> None:
+    def __init__(self, curve: CostCurve | Roofline) -> None:
         super().__init__(MAX_TREE_WIDTH - 1)
         self.curve = curve
         self.draft_seconds = self.plain_seconds = 0.0
@@ -217,14 +218,16 @@ class UntimedSize(AdaptiveSize):
     With measured costs, such a model's text could differ from one run to the next.
     """
 
-    def __init__(self, curve: FixedCurve, drafting: Callable[[], float]) -> None:
-        """`drafting` gives the cost of the last draft, in plain passes of the target."""
+    curve: Roofline
+
+    def __init__(self, curve: Roofline, drafting: Callable[[], float]) -> None:
+        """`drafting` gives the cost of the last draft, in the units of `Roofline.cost`."""
         super().__init__(curve)
         self.drafting = drafting
 
     def record(self, size: Size, gain: float, verify: float | None, draft: float) -> None:
-        cost = float(self.curve.times(np.array([size.rows]))[0])
-        super().record(size, gain, cost, self.drafting())
+        one_row, cost = self.curve.cost([1, size.rows]).tolist()
+        super().record(size, gain, cost / one_row, self.drafting() / one_row)
 
 
 class _SharedRowOptions:

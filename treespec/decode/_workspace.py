@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from treespec.decode._card_memory import with_room
+from treespec.decode._cuda_graph import GraphPool
 from treespec.decode._graphs import Graphs
 
 T = TypeVar("T")
@@ -20,12 +22,17 @@ class Workspace:
     graphs.
     """
 
-    def __init__(self, device: torch.device, *, captured: bool = False) -> None:
-        """`device` holds the trees. If `captured`, no step may read a value on the host."""
-        self.device, self.captured, self.graphs = device, captured, Graphs(device, captured)
+    def __init__(self, device: torch.device, pool: GraphPool | None = None) -> None:
+        """`device` holds the trees. With a `pool`, steps are captured in it."""
+        self.device, self.graphs = device, Graphs(pool)
         self.budget = 0  # the workspace is kept for another call only up to this many bytes
         self._buffers: dict[Hashable, Tensor] = {}
         self._objects: dict[Hashable, Any] = {}
+
+    @property
+    def captured(self) -> bool:
+        """Whether steps are graphs, and so may read no value on the host. A failure ends that."""
+        return self.graphs.pool is not None
 
     def buffer(
         self, name: Hashable, shape: Sequence[int], dtype: torch.dtype, device: Any = None
@@ -40,7 +47,8 @@ class Workspace:
                 return held
             self.graphs.clear()
         with torch.inference_mode(False):  # A later call may write to it outside inference mode.
-            held = self._buffers[name] = torch.zeros(tuple(shape), dtype=dtype, device=device)
+            held = with_room(lambda: torch.zeros(tuple(shape), dtype=dtype, device=device))
+        self._buffers[name] = held
         return held
 
     def upload(self, name: Hashable, values: np.ndarray, device: Any = None) -> Tensor:
@@ -68,11 +76,11 @@ class Workspace:
 
     @property
     def nbytes(self) -> int:
-        return self.graphs.nbytes + sum(each.nbytes for each in self._buffers.values())
+        return sum(each.nbytes for each in self._buffers.values())
 
     @property
     def is_worth_keeping(self) -> bool:
-        return self.graphs.enabled and self.nbytes <= self.budget
+        return self.captured and self.nbytes <= self.budget
 
     def copy_if_reused(self, *views: Tensor) -> tuple[Tensor, ...]:
         """Returns views of buffers for a caller to keep, copied if another call may reuse them."""

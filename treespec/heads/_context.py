@@ -2,19 +2,28 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from treespec.core._tree import Tree
-from treespec.decode._protocols import UNBOUNDED, Integers
+from treespec.decode._protocols import UNBOUNDED, Booleans, Integers
 from treespec.decode._rows import Rows
 from treespec.decode._workspace import Workspace
 from treespec.targets._attention import Attention
 from treespec.targets._kv import AttentionSpan, KeyValues, Pair
 
-MakeAttention = Callable[[KeyValues, torch.dtype, bool], Attention]
+MakeAttention = Callable[[KeyValues, torch.dtype], Attention]
+
+
+class Live(NamedTuple):
+    """The slots that take part in a pass."""
+
+    slots: Tensor  # [L]
+    marks: Tensor  # [B]: 1 at those slots, and 0 elsewhere
+    places: Tensor  # [B]: each slot's index among them, and any valid index for the other slots
 
 
 class Context:
@@ -34,9 +43,10 @@ class Context:
         )
         self.cache = KeyValues(workspace, "head", batch, samples, reaches)
         self.past = workspace.buffer("head's past", (batch,), torch.long)
-        self.captured, self.target = workspace.captured, target
+        self.target, self.workspace = target, workspace
+        self._live: Live | None = None
         dtype = head.cached[0][0].dtype if samples else torch.float32
-        self.attention = head.attention(self.cache, dtype, self.captured)
+        self.attention = head.attention(self.cache, dtype)
 
     def layers(self, indices: slice, length: int) -> list[Pair]:
         """Returns each layer's first `length` keys and values, for the slots in `indices`."""
@@ -54,6 +64,22 @@ class Context:
         self.attention.prepare(np.zeros_like(ends), ends >= 0, int(ends.max()), UNBOUNDED)
 
     @contextmanager
+    def narrowed(self, is_live: Booleans) -> Iterator[Live | None]:
+        """Makes the passes inside take a batch of only those slots, so that the rest cost nothing.
+
+        It yields None if they must take every slot: in a graph, with an attention that cannot skip
+        a slot, or for a head that has no cache but the target's.
+        """
+        can_skip = self.cache.groups and self.attention.packs and not self.workspace.captured
+        if can_skip and is_live.any() and not is_live.all():
+            fields = np.flatnonzero(is_live), is_live * 1, (is_live.cumsum() - 1).clip(0)
+            self._live = Live(*(torch.from_numpy(each).to(self.past.device) for each in fields))
+        try:
+            yield self._live
+        finally:
+            self._live = None
+
+    @contextmanager
     def during(self, tree: Tree, width: int, first: int = 0) -> Iterator[Any]:
         """Sets up a pass over the tree's last `width` rows, and yields its `attention_mask`.
 
@@ -61,8 +87,12 @@ class Context:
         last row that is already cached.
         """
         past = (self.past + first).clamp_(min=0) if first else self.past
+        if self._live is not None:
+            tree = Tree(tree.tokens[self._live.places], tree.parents[self._live.places])
         with self.attention.during(tree, self.rows(width), past) as mask:
             yield mask
 
     def rows(self, width: int) -> Rows:
-        return Rows(self.past, width, len(self.past) * width)
+        if self._live is None:
+            return Rows(self.past, width, len(self.past) * width)
+        return Rows(self._live.marks * width, width, len(self._live.slots) * width)

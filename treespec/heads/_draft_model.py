@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,8 @@ from treespec.targets import _transformers
 from treespec.targets._attention import Attention
 from treespec.targets._cache import new_cache
 from treespec.targets._cpu import CpuLayers
-from treespec.targets._models import Obstacle, device_of, position_limit, weights_in_pass
+from treespec.targets._models import Obstacle, device_of, position_limit
+from treespec.targets._pricing import roofline_of_model
 from treespec.targets._row_inputs import RowInputs, takes_positions
 from treespec.targets._tree import TreeTarget
 from treespec.targets._wrappers import unwrapped
@@ -71,7 +73,7 @@ class ModelDrafts(DeviceDrafts):
         super().__init__(slots)
         self.model, topology, workspace = drafter._model, drafter._topology, slots.workspace
         self.draft_slots = Slots(workspace, len(slots), "draft")
-        self.weights = weights_in_pass(self.model)
+        self._roofline = cache(partial(roofline_of_model, self.model))
         self.plan = workspace.keep("shape", lambda: Shaped(topology, workspace.device))
         self.target: TreeTarget | None = None
         # For each slot, the tokens that the draft model has not cached yet. The last one is the
@@ -89,7 +91,7 @@ class ModelDrafts(DeviceDrafts):
         # mask hides.
         if not length:
             tokens = real = tokens.new_zeros(len(tokens), length := 1)
-        cache, device = new_cache(model), device_of(model)
+        prompts, device = new_cache(model), device_of(model)
         vocabulary = model.get_input_embeddings().weight.shape[0]
         inputs = {"input_ids": tokens.clamp(0, vocabulary - 1), "attention_mask": real}
         if takes_positions(model):
@@ -97,15 +99,17 @@ class ModelDrafts(DeviceDrafts):
         with CpuLayers(model)():
             model(
                 **{name: each.to(device) for name, each in inputs.items()},
-                **{_transformers.cache_keyword(model): cache},
+                **{_transformers.cache_keyword(model): prompts},
                 **_transformers.last_logits_only(model),
                 use_cache=True,
             )
         rows = RowInputs(real.sum(1) - length, real)
         if self.target is None:
             attention = _attention_of(model)
-            self.target = TreeTarget(model, attention, self.draft_slots, cache, rows, name="draft")
-        self.target.admit(indices, cache, length, rows).take()
+            self.target = TreeTarget(
+                model, attention, self.draft_slots, prompts, rows, name="draft"
+            )
+        self.target.admit(indices, prompts, length, rows).take()
         self.draft_slots.past[indices] = length
         self.pending[indices] = [[root] for root in self.slots.root[indices].tolist()]
 
@@ -116,8 +120,10 @@ class ModelDrafts(DeviceDrafts):
         for pending, tokens in zip(self.pending, emitted, strict=True):
             pending += tokens if pending else []
 
-    def weights_read(self) -> int:
-        return self.weights * self.depth
+    def last_cost(self) -> float:
+        """Each pass runs the whole frontier, the earlier depths' rows included."""
+        rows = max(1, np.count_nonzero(self.slots.remaining)) * np.array(self.plan.sizes)
+        return float(self._roofline(self.workspace.captured).cost(rows[: self.depth]).sum())
 
     def propose(self, nodes: int, cost: float) -> Candidates:
         target, draft_slots, roots = (

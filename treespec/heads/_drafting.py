@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable
 from dataclasses import replace
+from functools import cache, partial
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -25,9 +26,10 @@ from treespec.heads._context import Context
 from treespec.heads._growth import BEAM, Beam, Shaped
 from treespec.heads._head import Head, Text
 from treespec.heads._memory import Memory
+from treespec.planning._roofline import Roofline
 from treespec.targets._cpu import CpuLayers
 from treespec.targets._kv import KeyValues
-from treespec.targets._models import weights_in_pass
+from treespec.targets._pricing import roofline_of
 
 DEPTH = 7  # the depth of a tree grown by score, if the head sets no limit of its own
 PROMPT_ROWS = 256  # the most prompt tokens that the head reads in one pass
@@ -78,7 +80,7 @@ class HeadDrafts(DeviceDrafts):
         self.project = itemgetter(0) if projected else head.project
         self.head, self.shape, self.depth = head, shape, head.depth or DEPTH
         self.device, self.kernels = next(head.parameters()).device, CpuLayers(head)
-        self.weights, workspace = weights_in_pass(head), self.workspace
+        self._rooflines, workspace = cache(partial(_rooflines, head)), self.workspace
         self.context = Context(head, workspace, len(slots), target)
         self.shaped = shape and workspace.keep("shape", lambda: Shaped(shape, workspace.device))
         self.nodes, self.level_cost, self.levels = MAX_TREE_WIDTH - 1, 0.0, 1
@@ -169,12 +171,17 @@ class HeadDrafts(DeviceDrafts):
     def prepare(self, nodes: int, cost: float) -> Hashable:
         # The 1 counts the commit's forward pass.
         self.nodes, self.level_cost = nodes, cost / (1 + self.levels)
+        if self.workspace.captured:  # A graph drafts every level, since it cannot stop early.
+            self.levels = min(nodes, self.depth)
         self._catch_up()
         self._make_room(1 + nodes)
         return nodes
 
-    def weights_read(self) -> int:
-        return self.weights * (1 + self.levels)
+    def last_cost(self) -> float:
+        own, borrowed = self._rooflines(self.workspace.captured)
+        rows = max(1, int(np.count_nonzero(self.slots.remaining)))
+        passes = self.head.passes(self.levels)  # and one more, to read the accepted path
+        return (1 + passes) * float(own.cost(rows)) + passes * float(borrowed.cost(rows))
 
     def reserve(self, width: int) -> None:
         if self.workspace.captured:
@@ -187,15 +194,24 @@ class HeadDrafts(DeviceDrafts):
         self.context.reserve(rows + max(width, MAX_TREE_WIDTH, branches, self.head.scratch))
 
     def draft(self, state: State, out: Tree) -> Tensor:
+        self.context.past.copy_(self._rows_cached(state))
+        with self.context.narrowed(self.slots.remaining > 0) as live:
+            if live is None:
+                return self._draft(self.last, state, out)
+            trees = Tree.empty(out.width, batch=len(live.slots), like=state.root)
+            state = state._of(live.slots)
+            logprobs = self._draft(self.last[live.slots], state, trees)
+        out.assign(trees.tokens[live.places], trees.parents[live.places])
+        return logprobs[live.places]
+
+    def _draft(self, last: Tensor, state: State, out: Tree) -> Tensor:
         cost = None if self.workspace.captured else self.level_cost
         beam = Beam(self.nodes, self.depth, state.remaining > 0, cost)
-        self.context.past.copy_(self._rows_cached(state))
         state = replace(state, root=self._embeddable(state.root))
         with self.kernels():
-            logprobs = self.head.propose(self.last, state, self.context, self.shaped or beam, out)
-        # A graph replay runs no Python, so `beam.levels` is set only during a capture. Under
-        # graphs, keep `levels` fixed so that it does not depend on which graph was captured last.
-        self.levels = self.levels if self.workspace.captured else beam.levels
+            logprobs = self.head.propose(last, state, self.context, self.shaped or beam, out)
+        if cost is not None:
+            self.levels = beam.levels
         return logprobs
 
     def commit(self, tree: Tree, accepted: Accepted, output: Output, state: State) -> None:
@@ -238,11 +254,14 @@ class HeadDrafts(DeviceDrafts):
         self.context.reserve(past + order.shape[1])
         self.context.past.copy_(torch.from_numpy(past))
         layers = (torch.cat(each) for each in zip(*(s.states for s in steps), strict=True))
-        states = [each[torch.from_numpy(rows).to(each.device)] for each in layers]
-        given = (
-            torch.tensor(e, device=self.workspace.device) for e in (tokens, counts, root, position)
-        )
-        self.last.copy_(self._read(self.context, _Path(states, *given), self.last))
+        with self.context.narrowed(counts > 0) as live:
+            kept, slots = (slice(None),) * 2 if live is None else (counts > 0, live.slots)
+            states = [each[torch.from_numpy(rows[kept]).to(each.device)] for each in layers]
+            given = (
+                torch.tensor(each[kept], device=self.workspace.device)
+                for each in (tokens, counts, root, position)
+            )
+            self.last[slots] = self._read(self.context, _Path(states, *given), self.last[slots])
 
     def learn(self, verified: Verified, emitted: list[list[int]]) -> None:
         if not self.workspace.captured:
@@ -298,6 +317,14 @@ class HeadDrafts(DeviceDrafts):
         rows = (self._ends - self._shifts)[indices]
         layers = [(k.clone(), v.clone()) for k, v in self.context.layers(indices, int(rows.max()))]
         return Memory(layers, rows, self._ends[indices].copy())
+
+
+def _rooflines(head: Head, captured: bool) -> tuple[Roofline, Roofline]:
+    """Prices a pass through the head's own modules, and through what it borrows."""
+    weight = next(head.parameters())
+    where = head.config, weight.device, weight.dtype, captured
+    layers = len(head.windows) or head.config.num_hidden_layers
+    return roofline_of([head], layers, *where), roofline_of(head.borrowed_unembedding(), 0, *where)
 
 
 def _rows_of(states: Tensor, rows: Tensor) -> Tensor:

@@ -47,7 +47,7 @@ class Gemma4Assistant(Head):
             ("device", device_of(assistant), device_of(model)),
             ("dtype", assistant.dtype, model.dtype),
         )
-        self.assistant, self.kinds = assistant, own_config.layer_types
+        self.assistant, self.config, self.kinds = assistant, own_config, own_config.layer_types
         self.windows, self.cached = [], []
         self.vocabulary = target.vocab_size
         self._borrowed = (model.get_input_embeddings(),)
@@ -65,7 +65,7 @@ class Gemma4Assistant(Head):
         for kind, layer in self.sources.items():
             group, index = context.target.places[layer]
             roots = group.indices(state.past).to(group.device)
-            end = group.capacity if context.captured else int(roots.max())
+            end = group.capacity if group.workspace.captured else int(roots.max())
             shared[kind] = tuple(each[:, :, :end] for each in group.layers[index][:2])
             masks[kind] = _visible(group, roots, end)
         positions = state.position.to(last.device)[:, None]

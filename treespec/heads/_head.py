@@ -69,6 +69,7 @@ class Text(NamedTuple):
 class Head(torch.nn.Module):
     """A draft head. It holds no state of any request, so calls and threads can share it."""
 
+    config: Any  # of its decoder layers
     state_layers: tuple[int, ...]  # indices into the target's hidden_states
     vocabulary: int  # the number of tokens that the head can embed
     depth = 0  # the depth of the deepest draft, or 0 for no limit
@@ -85,6 +86,14 @@ class Head(torch.nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.trial = Trial()
+
+    def passes(self, levels: int) -> int:
+        """Returns how many passes the head takes to draft that many levels."""
+        return levels
+
+    def borrowed_unembedding(self) -> list[Any]:
+        """Returns the target's output layer if the head uses it, as it is no module of the head."""
+        return []
 
     def project(self, states: list[Tensor]) -> Tensor:
         """Combines the target's hidden states, from the layers in `reads`, into features.
@@ -118,6 +127,9 @@ class Head(torch.nn.Module):
 
 class Parallel(Head):
     """A head that scores every depth in one pass."""
+
+    def passes(self, levels: int) -> int:
+        return 1
 
     def table(self, last: Tensor, state: State, context: Context, depth: int) -> Tensor:
         """The logits at each depth, ``[B, depth, V]``."""

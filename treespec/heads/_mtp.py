@@ -22,7 +22,8 @@ class Mtp(Autoregressive):
     def __init__(self, model: Any, revision: str | None, subfolder: str | None) -> None:
         super().__init__()
         mtp = _load(model, revision, subfolder)
-        config, self.layer, self.vocabulary = mtp.config, mtp.layers[0], mtp.config.vocab_size
+        self.config = config = mtp.config
+        self.layer, self.vocabulary = mtp.layers[0], config.vocab_size
         kind = (getattr(config, "layer_types", None) or ["full_attention"])[0]
         plain = type(self.layer) is MtpLayer and mtp.use_post_norm and mtp.rotary_emb is not None
         if not plain or kind not in ("full_attention", "sliding_attention"):
@@ -54,6 +55,9 @@ class Mtp(Autoregressive):
             self._borrowed[0](tokens), hidden, rotation, mask, positions, cache
         )
         return output
+
+    def borrowed_unembedding(self) -> list[Any]:
+        return [self._borrowed[1]]
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self._borrowed[1](hidden)

@@ -103,6 +103,9 @@ class Trained(Head):
             vector = self.embed(torch.full((1, 1), self.mask_token, device=like.device))
         return vector.expand(len(like), count, -1)
 
+    def borrowed_unembedding(self) -> list[Any]:
+        return [self._borrowed["lm_head"]] if "lm_head" in self._borrowed else []
+
     def unembed(self, hidden: Tensor) -> Tensor:
         logits: Tensor = (self._borrowed.get("lm_head") or self.lm_head)(hidden)
         return logits

@@ -25,18 +25,15 @@ from treespec.heads._draft_model import ModelDrafter, ModelDrafts
 from treespec.hf._heads import HeadDrafter
 from treespec.hf._options import Options
 from treespec.ops._backends import MissingKernelError
-from treespec.planning._timing import CostCurve, FixedCurve
+from treespec.planning._timing import CostCurve
 from treespec.targets._cpu import CpuLayers
 from treespec.targets._fingerprint import fingerprint
 from treespec.targets._hooks import has_request_hooks
-from treespec.targets._models import device_of, is_on_one_device, weights_in_pass
-from treespec.targets._records import leased_workspace, record_of
+from treespec.targets._models import device_of, is_on_one_device
+from treespec.targets._pricing import roofline_of_model
+from treespec.targets._records import record_of
 from treespec.targets.exactness._method import Method
 from treespec.targets.exactness._rounding import width_may_change_text
-
-# The roofline's ridge: the number of rows at which a pass's arithmetic takes as long as reading its
-# half-precision weights.
-CPU_RIDGE, ACCELERATOR_RIDGE = 8, 128
 
 
 def eager_workspace(model: Any) -> Workspace:
@@ -54,7 +51,8 @@ def workspace_for(model: Any, options: Options, setup: Hashable) -> Iterator[Wor
     if not _takes_graphs(model, options, eager.device):
         yield eager
         return
-    with leased_workspace(model, eager.device, (setup, _drafter_setup(options))) as workspace:
+    key, version = (setup, _drafter_setup(options)), fingerprint(model)
+    with record.keeper.lend(eager.device, version, key, is_training=model.training) as workspace:
         if setup is None or options.has_users_batch_drafter:
             workspace.budget = 0  # Do not keep it: its graphs use tensors that belong to this call.
         yield workspace
@@ -74,7 +72,7 @@ def _takes_graphs(model: Any, options: Options, device: torch.device) -> bool:
         wanted = on_cuda and is_alone and not has_request_hooks(model)
     if not wanted or type(options.drafter) in without:
         return False
-    obstacle = _cuda_graph.CudaGraphs.obstacle(model.device if is_on_one_device(model) else device)
+    obstacle = _cuda_graph.obstacle(model.device if is_on_one_device(model) else device)
     if obstacle:
         without.add(type(options.drafter))
         warn_without_graphs(obstacle)
@@ -121,8 +119,7 @@ def sizing_for(
         curve = record.curves.setdefault((captured, method.name), CostCurve())
         sizing = TimedSize(curve, None if on_cpu or captured else record.sizes_met)
     else:
-        weights, ridge = weights_in_pass(model), CPU_RIDGE if on_cpu else ACCELERATOR_RIDGE
-        sizing = UntimedSize(FixedCurve(ridge), lambda: drafts.weights_read() / weights)
+        sizing = UntimedSize(roofline_of_model(model, captured), drafts.last_cost)
     if isinstance(drafts, MergedDrafts):
         # `MergedDrafts` rests the head by itself, and the head's cost must not pause the lookup.
         sizing.may_rest = False

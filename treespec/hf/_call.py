@@ -4,12 +4,14 @@ import warnings
 from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from treespec.decode._batch import Batch
+from treespec.decode._card_memory import with_room
 from treespec.decode._chains import feed_chains
 from treespec.decode._drafts import DraftsMaker, is_batch_drafter
 from treespec.decode._graphs import warn_without_graphs
@@ -85,12 +87,15 @@ class Call:
 
     def read_prompts(self) -> tuple[Output, Any]:
         """Runs the prefill. Returns its output and any head's earlier cache, for `end_prefill`."""
-        cache = self.steps.cache
-        with (
-            undone_on_error(cache if _transformers.is_user_cache(cache) else None),
-            self.attention(),
-        ):
-            output = self.steps.prefill()
+        # The caches that take trees can all be restored, and so their prefill can be tried again.
+        cache, may_repeat = self.steps.cache, self.best.name == "tree"
+
+        def prefill() -> Output:
+            is_needed = may_repeat or _transformers.is_user_cache(cache)
+            with undone_on_error(cache if is_needed else None), self.attention():
+                return self.steps.prefill()
+
+        output = with_room(prefill) if may_repeat else prefill()
         first = self.steps.cached_length() - self.prompts.shape[1]
         return output, self.head and recall(self.steps.cache, self.head, self.prompts, first)
 
@@ -138,7 +143,7 @@ class Call:
         slots = Slots(workspace, size)
         target = self._target(slots, inputs, self.length, longest)
         drafts = drafts_for(options, slots, target)
-        sizing = sizing_for(model, options, method, self.kernels, drafts, workspace.captured)
+        sizing = partial(sizing_for, model, options, method, self.kernels, drafts)
         return Batch(
             target, slots, drafts, sizing, self.watch, closed=closed, agree=options.ranks.agree
         )
@@ -159,7 +164,9 @@ class Call:
                 inputs, method = self._row_inputs(), self.phase.method
                 batch.switch(
                     self._target(batch.slots, inputs, int(batch.slots.past[0]), longest),
-                    sizing_for(self.model, self.options, method, self.kernels, batch.drafts, False),
+                    partial(
+                        sizing_for, self.model, self.options, method, self.kernels, batch.drafts
+                    ),
                 )
                 yield from self._decode_phase(batch, requests, inputs, pad)
             if self.returns_cache and self.head is not None and steps.cache is not None:

@@ -14,6 +14,7 @@ from torch import Tensor
 from treespec.core._accepted import Accepted
 from treespec.core._topology import Topology
 from treespec.core._tree import Tree
+from treespec.decode._cuda_graph import GraphPool
 from treespec.decode._devices import download
 from treespec.decode._drafts import Drafts, RequestDrafts
 from treespec.decode._merging import HeadAccounts, MergedDrafts
@@ -168,7 +169,7 @@ class HeadDrafter:
         return self._head.state_layers
 
     def prefill(self, tokens: Tensor, output: Output, state: State) -> None:
-        slots = Slots(Workspace(state.root.device, captured=True), len(tokens))
+        slots = Slots(Workspace(state.root.device, GraphPool(state.root.device)), len(tokens))
         slots.root[:], slots.past[:], slots.position[:] = download(
             state.root, state.past, state.position
         )

@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -79,8 +80,15 @@ class BatchDrafting:
         size: int,
         table: Merged | None = None,
         head: "PooledHead | None" = None,
+        *,
+        is_timed: bool = True,
     ) -> None:
-        """`size` is the most requests that run at once. Each one's lookup starts from `table`."""
+        """`size` is the most requests that run at once. Each one's lookup starts from `table`.
+
+        If `is_timed`, a head drafts only as deep and as often as pays for its time. If not, the
+        trees do not depend on the clock.
+        """
+        self.is_timed = is_timed
         self.width, self.vocabulary, self.table, self.head = width, vocabulary, table, head
         chain = [[0] * depth for depth in range(1, max(2, width))]
         self.shape = None if branching else Topology.from_choices(chain)
@@ -124,7 +132,9 @@ class BatchDrafting:
                 self.head.read_text(slot, text.tail, text.places)
 
         nodes = self.width - 1
+        self._began = perf_counter()
         found = self.drafts.propose(max(1, nodes), 0.0)
+        self._draft_seconds = perf_counter() - self._began
         if error := next((each.error for each in self.slots.running() if each.error), None):
             raise error
         found.tokens[:, 0] = self.slots.root
@@ -220,6 +230,8 @@ class BatchDrafting:
         top = [values.float().cpu().numpy(), top_tokens.cpu().numpy()]
         verified = Verified(Tree(*self._trees), accepted, counts, logits, starts, top, False)
         self.drafts.learn(verified, by_slot)
+        if self.is_timed:  # A head reads the step's rows at its next draft, and is charged then.
+            self.drafts.record_time_share(self._draft_seconds / (perf_counter() - self._began))
         self.forget(out_of_sync.__contains__)
 
 

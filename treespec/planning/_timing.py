@@ -1,4 +1,4 @@
-"""Verify costs: learned from the passes of a running loop, or fixed."""
+"""Verify costs, learned from the passes of a running loop."""
 
 import math
 
@@ -62,17 +62,3 @@ class CostCurve:
         variances = self._covariance.diagonal()
         logs = self._log_times - OPTIMISM * np.sqrt(variances - variances.min())
         return np.asarray(np.interp(rows, KNOTS, np.exp(logs)))
-
-
-class FixedCurve:
-    """A roofline model of a verify pass's time, in units of a one-row pass.
-
-    Rows are nearly free up to `ridge`. Beyond it, the time is proportional to the rows.
-    """
-
-    def __init__(self, ridge: int) -> None:
-        self.ridge = ridge
-
-    def times(self, rows: NDArray[np.int64]) -> NDArray[np.float64]:
-        drafted = (rows - 1) / self.ridge
-        return np.asarray(np.hypot(1, drafted) + 0.1 * drafted)

@@ -31,9 +31,9 @@ Attend = Callable[[int, Tensor, Tensor, Tensor, Scoring], Tensor]
 class Attention(Cache):
     packs: ClassVar[bool]
 
-    def __init__(self, cache: KeyValues, dtype: torch.dtype, captured: bool) -> None:
+    def __init__(self, cache: KeyValues, dtype: torch.dtype) -> None:
         super().__init__(layers=[_PlaceholderLayer(window) for window in cache.windows])
-        self.groups, self.mask_dtype, self.captured = cache.groups, dtype, captured
+        self.groups, self.mask_dtype = cache.groups, dtype
         self.members = {
             layer: (self.groups.index(group), index)
             for layer, (group, index) in cache.places.items()
@@ -105,7 +105,7 @@ class OwnAttention(Attention):
             first, end = int(roots.min()), int(roots.max()) + width
             # A graph needs a fixed span. Keep it within the position limit where possible, since
             # some models fail with more keys than they have positions.
-            if self.captured:
+            if group.workspace.captured:
                 return range(min(group.capacity, limit) if end <= limit else group.capacity)
             return range(max(0, first + 1 - (group.window or first + 1)), end)
 

@@ -26,6 +26,9 @@ SPARE = 128  # the spare capacity, in tokens, that a buffer gets when it grows
 # With CUDA graphs a buffer grows in larger steps, since growing forces every graph to be
 # recaptured.
 SPARE_CAPTURED, BUCKET = 1024, 256
+# A cache that takes less than this share of its workspace's budget is rounded up to a power of two,
+# so that calls of different lengths share it and its graphs.
+ROOMY_SHARE = 1 / 4
 Pair = tuple[Tensor, Tensor]  # keys and values
 
 
@@ -61,6 +64,9 @@ class LayerGroup:
         self.window, self.kept, self.chunked = reach
         self.device, self.dtype = samples[0][0].device, samples[0][0].dtype
         self.origins, self.capacity = np.zeros(batch, np.int64), 0
+        self._token_bytes = batch * sum(
+            each.shape[1] * each.shape[3] * each.itemsize for pair in samples for each in pair
+        )
         self.layers = [
             Buffers(*(t.new_empty(batch, t.shape[1], 0, t.shape[3]) for t in pair), self.origins)  # type: ignore[call-arg, arg-type]
             for pair in samples
@@ -147,6 +153,9 @@ class LayerGroup:
         captured = self.workspace.captured
         spare, bucket = (SPARE_CAPTURED, BUCKET) if captured else (SPARE, 1)
         wanted = max(needed, min(max_tokens, needed + max(spare, needed // 8)))
+        roomy = 1 << (max(wanted, spare) - 1).bit_length()
+        if captured and roomy * self._token_bytes <= ROOMY_SHARE * self.workspace.budget:
+            wanted = roomy
         # An earlier call may have left larger buffers, with graphs over them.
         left = self.workspace.shape_of((self.name, 0, "keys"))
         self.capacity = max(-(-wanted // bucket) * bucket, left[2] if left else 0)

@@ -76,12 +76,6 @@ def uses_tf32(device: torch.device) -> bool:
     return device.type == "cuda" and bool(is_on)
 
 
-def weights_in_pass(model: Any) -> int:
-    """Counts the weights that a forward pass reads. Embeddings, barely read, are left out."""
-    layers = (each for each in model.modules() if not isinstance(each, torch.nn.Embedding))
-    return sum(weight.numel() for each in layers for weight in each.parameters(recurse=False))
-
-
 def expert_capacity(model: Any) -> int:
     """Returns the most rows per request that a pass can route without an expert dropping any."""
     config = model.config

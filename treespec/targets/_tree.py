@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from treespec.core._accepted import Accepted
 from treespec.core._tree import Tree
@@ -52,8 +53,8 @@ class TreeTarget:
         self.workspace, self.name, batch = slots.workspace, name, len(slots)
         self.cache = key_values_like(model, source, self.workspace, name, batch)
         self.recurrent = states_like(source, self.workspace, name, batch)
-        self.captured, self.max_tokens = self.workspace.captured, longest + MAX_TREE_WIDTH
-        self.attention = attention(self.cache, dtype or model.dtype, self.captured)
+        self.max_tokens = longest + MAX_TREE_WIDTH
+        self.attention = attention(self.cache, dtype or model.dtype)
         self.packs, self.kernels = attention.packs, CpuLayers(model)
         self.attention.sources = _kv_sharing_sources(model, list(self.cache.places))
         self.vocabulary: int = model.get_input_embeddings().weight.shape[0]
@@ -67,9 +68,7 @@ class TreeTarget:
             getattr(each, "attn_temperature_tuning", False) for each in model.modules()
         )
         self.functions = swappable(packages(model)) if self.recurrent else []
-        # Inference mode saves a few percent, but sharded and quantised weights may not work in it.
-        plain = all(type(p) is torch.nn.Parameter and not p.is_meta for p in model.parameters())
-        self.mode = torch.inference_mode if plain and not self.captured else nullcontext
+        self.is_plain = all(type(p) is Parameter and not p.is_meta for p in model.parameters())
         self.reported_length = 0  # the cache length that the model gets from `get_seq_length`
         # The prompts' length, if the slots will be handed back as one transformers cache. The slots
         # may then be rolled back to the shortest text, or to the prompts if the model has recurrent
@@ -132,7 +131,11 @@ class TreeTarget:
         )
         attention = self.attention.during(tree, layout, state.past)
         adapters = activated_on_every_row(self.activations)
-        with attention as mask, self.mode(), recurrence as commit_states, adapters, self.kernels():
+        # Inference mode saves a few percent, but sharded and quantised weights may not work in it.
+        mode = (
+            torch.inference_mode if self.is_plain and not self.workspace.captured else nullcontext
+        )
+        with attention as mask, mode(), recurrence as commit_states, adapters, self.kernels():
             outputs = self.model(
                 **inputs, **self.options, attention_mask=mask, use_cache=True, return_dict=True
             )
@@ -153,7 +156,7 @@ class TreeTarget:
             flat = self._as_model_input(slots, layout).flatten()
             return flat - torch.arange(len(flat), device=flat.device)
         # A graph would freeze a Python int and torch.compile would guard on it, so use a tensor.
-        return state.past.max() if self.captured or self.packs else self.reported_length
+        return state.past.max() if self.workspace.captured or self.packs else self.reported_length
 
     def commit(self, accepted: Accepted, output: Output, state: State) -> None:
         if accepted.width > 1:

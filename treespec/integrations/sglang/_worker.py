@@ -43,6 +43,8 @@ class Worker(ngram_worker.NGRAMWorker):  # type: ignore[misc]
             get_schedule().max_running_requests,
             table,
             self.head,
+            # What a seed samples depends on the trees.
+            is_timed=not self.server_args.enable_deterministic_inference,
         )
 
     def alloc_memory_pool(self, **options: Any) -> None:

@@ -1,7 +1,7 @@
 """What a pass costs by the formula that reads no clock, beside its time: ``python -m bench.costs``.
 
 It runs random models in bfloat16, on the GPU if there is one. Both figures are in passes over one
-row. A pass's time is the median of its steps, after 256 tokens.
+row. A pass's time is the median of nine steps after 256 tokens, in the best of three rounds.
 """
 
 from argparse import ArgumentParser
@@ -56,7 +56,8 @@ def main():
     captured, rows = device == "cuda" and not is_eager, ROWS[device]
     for name, divisor in DIVISORS[device].items():
         model = random_model(part_of(SIZES[name], divisor), device, torch.bfloat16)
-        seconds = np.array([pass_seconds(model, each, cuda_graph=captured) for each in rows])
+        rounds = [[pass_seconds(model, n, cuda_graph=captured) for n in rows] for _ in range(3)]
+        seconds = np.min(rounds, 0)
         measured, priced = seconds / seconds[0], roofline_of_model(model, captured).times(rows)
         print_row(
             f"{name}{f' (1/{divisor} of it)' * (divisor > 1)}, passes of {listed(rows, 'd')} rows",

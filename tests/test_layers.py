@@ -50,6 +50,8 @@ def test_the_private_names_of_transformers_are_in_one_file():
     others |= {"_buffers", "_torchdynamo_orig_callable", "_replace", "_treespec_memories"}
     others |= {"_takes_trees"}  # ours, set through vars()
     others |= {"_parameters", "_version", "_compiled_call_impl", "_schema", "_norm", "_modules"}
+    others |= {"_old_forward", "_python_dispatch", "_grouped_mm"}
+    others |= {"_get_current_function_mode_stack", "_get_current_dispatch_mode_stack"}
     others |= {"_global_forward_hooks", "_global_forward_pre_hooks"}
     for file, source in sources.items():
         if file.relative_to(root).parts[0] in ("hf", "heads", "targets"):

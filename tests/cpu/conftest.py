@@ -19,7 +19,7 @@ def build(name, folder):
     flags = ["-shared", "-fPIC", "-O1", "-ffp-contract=off", "-Wno-psabi", *EMULATED[name]]
     includes = ["-I", ROOT / "include", "-I", ROOT / "treespec" / "cpu"]
     source = Path(__file__).with_name("sixteen_lanes.c")
-    subprocess.run(["cc", *flags, *includes, source, "-o", library], check=True)
+    subprocess.run(["cc", *flags, *includes, source, "-o", library, "-lm"], check=True)
     return ctypes.addressof(ctypes.c_void_p.in_dll(ctypes.CDLL(str(library)), "kernels"))
 
 

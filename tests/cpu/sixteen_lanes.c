@@ -37,4 +37,4 @@ CALLED Floats fmadd_pairs(Floats a, Floats b, Floats c) {
 #endif
 
 #include "all.h"
-const ts_kernels kernels = {"sixteen lanes", multiply, attend, map_rows, run_layer};
+const ts_kernels kernels = KERNELS("sixteen lanes");

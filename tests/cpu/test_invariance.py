@@ -7,28 +7,19 @@ import torch
 import transformers as hf
 
 from bench.models import SMALL_MODEL, encode, load, prompts, text_of
-from tests.hf import tiny
+from tests.cpu.described import DESCRIBED, FAMILIES, small
 from tests.hf.families import Decoys
 from treespec.cpu import _kernels
 from treespec.hf import Stats, generate
-from treespec.targets import _cpu
 from treespec.targets._transformers import CACHE
+from treespec.targets._tree import TreeTarget
+from treespec.targets.cpu._model import CpuModel
+from treespec.targets.cpu._target import CpuTarget
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-ODD = {"vocab_size": 101, "hidden_size": 42, "intermediate_size": 75, "head_dim": 14}
-ODD |= {"num_attention_heads": 3, "num_key_value_heads": 1, "initializer_range": 0.15}
-WINDOWS = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
-FAMILIES = {
-    "llama": {"attention_bias": True, "mlp_bias": True},
-    "qwen3": {"use_sliding_window": True, **WINDOWS},
-    "gemma3_text": WINDOWS,
-    "gpt2": {"n_inner": 75, "n_positions": 128},
-}
+# A recurrent layer rounds a row differently once the rows above it are in its state.
+INVARIANT = [each for each in FAMILIES if each != "qwen3_5_text"]
 TEXT = torch.randint(1, 101, (1, 37), generator=torch.manual_seed(0))
-
-
-def small(family, dtype):
-    return tiny.build(family, **ODD | FAMILIES[family]).to(dtype)
 
 
 def logits_of(decode, text, count=20, beside=None, **options):
@@ -72,12 +63,12 @@ def assert_invariant(model, text, count, nodes=(3, 20, 63)):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", INVARIANT)
 def test_small_models(family, dtype):
     assert_invariant(small(family, dtype), TEXT, 20)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gpt2"])
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "gpt2"])
 def test_with_each_instruction_set(kernels, family):
     assert_invariant(small(family, torch.bfloat16), TEXT, 8, nodes=[20])
     model = small(family, torch.float32)
@@ -87,19 +78,28 @@ def test_with_each_instruction_set(kernels, family):
 
 def test_torchs_own_arithmetic_would_fail(monkeypatch):
     monkeypatch.setattr(_kernels, "can_replace_torch", lambda: False)
+    monkeypatch.setattr(CpuModel, "of", lambda _: None)
     with pytest.raises(AssertionError, match="nodes"):
         assert_invariant(small("llama", torch.float32), TEXT, 20)
 
 
+@pytest.mark.parametrize("family", DESCRIBED)
+def test_a_whole_pass_gives_the_models_own_logits(family, monkeypatch):
+    model = small(family)
+    expected, answer = logits_of(model.generate, TEXT)
+    targets, verify = [], CpuTarget.verify
+    monkeypatch.setattr(CpuTarget, "verify", lambda *a: targets.append(a[0]) or verify(*a))
+    found = logits_of(partial(generate, model, nodes=20, drafter=Decoys(answer)), TEXT)[0]
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    assert targets
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_a_whole_layer_gives_the_bits_of_its_parts(family, dtype, monkeypatch):
-    run, results = _kernels.run_layer, []
-    monkeypatch.setattr(_kernels, "run_layer", lambda *a: results.append(run(*a)) or results[-1])
+def test_a_whole_pass_gives_the_bits_of_its_parts(family, dtype, monkeypatch):
     decode = partial(generate, small(family, dtype))
     whole = logits_of(decode, TEXT)[0]
-    assert {type(each) for each in results} == {torch.Tensor}
-    monkeypatch.setattr(_cpu, "WHOLE_LAYERS", ())
+    monkeypatch.setattr("treespec.targets.cpu._target.CpuTarget", TreeTarget)
     assert torch.equal(logits_of(decode, TEXT)[0], whole)
 
 
@@ -117,7 +117,11 @@ def assert_no_further_from_float32(model, texts, count):
     )
     with torch.no_grad():
         exact = model.float()(texts[:, :-1]).logits[:, -count:]
-    assert 0 < (ours - exact).norm() <= (stock - exact).norm()
+    errors = (torch.stack([ours, stock]) - exact).flatten(1, 2).norm(dim=2)
+    # In a mixture, the sum is decided by the few rows that rounding sends to another expert.
+    is_mixture = hasattr(model.config, "num_experts_per_tok")
+    ours, stock = errors.median(1).values if is_mixture else errors.norm(dim=1)
+    assert 0 < ours <= stock
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -172,9 +172,9 @@ def test_graphs_on_a_cpu_warn():
         (Runner.run, 'self.workspace.upload(("tree", tree.width),', "torch.from_numpy(", ""),
         (Workspace.buffer, "self.graphs.clear()", "pass", ""),
         (
-            TreeTarget.verify,
-            "= state.past[:, None]",
-            "= int(state.past[0]) * 0 + state.past[:, None]",
+            TreeTarget._slots_of,
+            "return state.past[:, None]",
+            "return int(state.past[0]) * 0 + state.past[:, None]",
             "wait",
         ),
         (Runner._verify, "Tree(fields[0],", "Tree(torch.tensor(fields[0].tolist()),", "wait"),

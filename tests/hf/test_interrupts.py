@@ -1,5 +1,8 @@
 """Ctrl-C at any line of a call leaves the caller's cache holding a prefix of the text."""
 
+import copy
+import gc
+import itertools
 import linecache
 import sys
 from pathlib import Path
@@ -13,11 +16,10 @@ from tests.hf import families
 from tests.hf.comparing import assert_same_cache
 from tests.hf.families import Decoys, prompt
 from treespec.hf import generate
-from treespec.targets import _cpu
 from treespec.targets._transformers import CACHE
 
 SOURCE = str(Path(treespec.__file__).parent)
-WATCHED = "_call.py", "targets/_tree.py", "_chain.py", "_cache.py", "targets/_kv.py", "_swapping.py"
+WATCHED = "_call.py", "targets/_tree.py", "_chain.py", "_cache.py", "targets/_kv.py"
 
 
 LAYERS = {
@@ -82,6 +84,8 @@ def test_at_every_line(kind, method):
             lengths.add(length := cache.get_seq_length())
             assert_same_cache(cache, prefixes[length])
     assert {9, 15} <= lengths
+    gc.collect()
+    assert not torch.overrides._get_current_function_mode_stack()
     assert torch.equal(model.generate(**inputs, max_new_tokens=7), text)
 
 
@@ -96,7 +100,7 @@ def test_half_way_through_a_pass(kind, hooked, passes, monkeypatch):
     cache, drafter = hf.DynamicCache(config=model.config), Decoys(text[:, 20:], kind != "gpt_neo")
     generate(model, text[:, :9], attention_mask=mask[:, :9], max_new_tokens=1, **{CACHE: cache})
     last = [each for each in model.modules() if type(each).__name__.endswith("MLP")][1]
-    forward, calls = type(last).forward, iter(range(passes))
+    forward, calls = type(last).forward, itertools.count()
 
     def failing(module, *inputs):
         if module is last and next(calls, None) is None:
@@ -106,8 +110,10 @@ def test_half_way_through_a_pass(kind, hooked, passes, monkeypatch):
     if hooked:
         model.register_forward_hook(lambda *_: None)
     monkeypatch.setattr(type(last), "forward", failing)
-    monkeypatch.setattr(_cpu, "WHOLE_LAYERS", ())
-    options = {"attention_mask": mask[:, :20], "drafter": drafter, CACHE: cache}
+    options = {"attention_mask": mask[:, :20], "drafter": drafter, CACHE: copy.deepcopy(cache)}
+    generate(model, text[:, :20], max_new_tokens=20, nodes=20, **options)  # It probes the patch.
+    calls = iter(range(passes))
+    options |= {"drafter": Decoys(text[:, 20:], kind != "gpt_neo"), CACHE: cache}
     with pytest.raises(KeyboardInterrupt):
         generate(model, text[:, :20], max_new_tokens=20, nodes=20, **options)
     monkeypatch.undo()

@@ -17,16 +17,17 @@ def assert_same_logits(model, expected):
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gpt2"])
-def test_a_prepacked_model_is_the_same_model(family, monkeypatch):
+def test_a_prepacked_model_is_the_same_model(family):
     stock = tiny.build(family)
     for name, parameter in stock.named_parameters():
         if name.endswith("bias"):
             torch.nn.init.normal_(parameter)
     model = prepack(prepack(copy.deepcopy(stock)))
-    with torch.no_grad(), monkeypatch.context() as patch:
-        patch.setattr(torch.nn.functional, "linear", None)
-        patch.setattr(torch, "addmm", None)
+    with torch.no_grad(), torch.profiler.profile() as profile:
         found = model(PROMPT).logits
+    operations = {each.name for each in profile.events()}
+    assert "aten::embedding" in operations
+    assert not operations & {"aten::linear", "aten::addmm"}
     torch.testing.assert_close(found, stock(PROMPT).logits, atol=1e-4, rtol=0)
     assert model.state_dict().keys() == stock.state_dict().keys()
     expected = stock.generate(PROMPT, max_new_tokens=20)

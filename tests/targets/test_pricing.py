@@ -78,7 +78,7 @@ def test_a_small_model_on_a_gpu_has_more_free_rows_than_a_large_one():
 
 def test_a_mixture_of_experts_gets_narrower_trees(monkeypatch):
     """Both models get the same drafts, as sure as they are right, and only their costs differ."""
-    model, rows = tiny.build("phi3").bfloat16(), []
+    model, rows = tiny.build("olmo").bfloat16(), []
     texts = generate(model, PROMPT, max_new_tokens=40, nodes=0)[:, 9:]
     for name in "Qwen3-8B", "Qwen3-30B-A3B":
         monkeypatch.setattr(_pricing, "OTHER_ACCELERATOR", _pricing.CUDA_GRAPH)

@@ -114,7 +114,7 @@ def test_on_a_gpu(kind):
     [
         ("lfm2", _convolution.convolve, "size + last", "size + last.clamp(min=0)"),
         ("lfm2", _convolution.convolve, "windows[:, size:,", "windows[:1, size:,"),
-        ("qwen3_5_text", _delta_rule.delta_rule, "beta * layer.weights(k)", "0 * layer.weights(k)"),
+        ("qwen3_next", _delta_rule.delta_rule, "beta * layer.weights(k)", "0 * layer.weights(k)"),
         ("falcon_h1", _mamba2.scan, "dt * A.float()", "dt * A.float() / 2"),
         ("falcon_h1", LinearAttention.committing, ".where(moves, 1)", ""),
         ("lfm2", Graphs.run, "for each in overwritten]", "for each in ()]"),

@@ -1,10 +1,12 @@
 # distutils: sources = treespec/cpu/avx2.c treespec/cpu/avx512.c treespec/cpu/avx512_bf16.c
+# distutils: libraries = m
 """Runs the kernels of ``kernels.h`` on torch tensors, without autograd.
 
 Each function returns None if its kernel does not support the arguments, and the caller then falls
 back to torch's operations.
 """
 
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport int64_t, uintptr_t
 from libc.string cimport memset
 
@@ -13,12 +15,13 @@ from treespec.core._jobs cimport TS_BFLOAT16, TS_BOOL, TS_FLOAT16, TS_FLOAT32, T
 
 import ctypes
 
+import numpy as np
 import torch
 
 
-SILU, GELU, GELU_TANH = TS_SILU, TS_GELU, TS_GELU_TANH
+SILU, GELU, GELU_TANH, SIGMOID, TANH = TS_SILU, TS_GELU, TS_GELU_TANH, TS_SIGMOID, TS_TANH
 
-cdef object Tensor = torch.Tensor, Parameter = torch.nn.Parameter
+cdef object Tensor = torch.Tensor, Parameter = torch.nn.Parameter, ndarray = np.ndarray
 cdef object thread_count = torch.get_num_threads
 cdef tuple TORCH_MODE_CHECKS = (
     torch.is_grad_enabled,
@@ -26,7 +29,6 @@ cdef tuple TORCH_MODE_CHECKS = (
     torch._C._get_tracing_state,
     torch._C._are_functorch_transforms_active,
 )
-cdef const ts_kernels* kernels = NULL
 # The function that runs work on torch's OpenMP threads. A second thread pool would compete with
 # those threads for the cores.
 cdef ts_parallel parallel = <ts_parallel><uintptr_t>(
@@ -95,11 +97,11 @@ cdef bint describe(object tensor, View* v) except -1:
     return v.device == HOST and v.ndim > 0
 
 
-cdef inline bint has_unit_stride(const View* v) noexcept:
+cdef bint has_unit_stride(const View* v) noexcept:
     return v.strides[v.ndim - 1] == v.itemsize or v.shape[v.ndim - 1] == 1
 
 
-cdef inline bint is_float(const View* v) noexcept:
+cdef bint is_float(const View* v) noexcept:
     return v.dtype == TS_FLOAT32 or v.dtype == TS_BFLOAT16 or v.dtype == TS_FLOAT16
 
 
@@ -149,45 +151,81 @@ cdef int check_memory(bint has_memory) except -1:
     return 0
 
 
-cdef bint read_weights(
-    ts_product_job* job, object weight, object bias, bint transposed, const View* x
-) except -1:
-    cdef View w, b
-    if not describe(weight, &w) or w.ndim != 2 or w.dtype != x.dtype:
-        return False
-    job.depth, job.columns = w.shape[not transposed], w.shape[transposed]
-    job.weights, job.depth_first, job.bias = as_array(&w, 1), transposed, NULL
-    if not has_unit_stride(&w):  # The weight may be a transposed view.
-        job.weights.strides[0], job.depth_first = w.strides[1], not transposed
-        if w.strides[0] != w.itemsize:
-            return False
-    if bias is not None:
-        if not (describe_like(bias, &b, x) and b.ndim == 1 and b.shape[0] == job.columns):
-            return False
-        job.bias = b.data
-    return True
+cdef object start_product(
+    ts_product_job* job, ts_factor* factor, object inputs, View* x, const View* w, int depth_axis
+):
+    """Fills in a product by the last two axes of `w`. Returns the inputs' owner, or None."""
+    cdef int column_axis = 2 * w.ndim - 3 - depth_axis
+    if not (describe(inputs, x) and is_float(x) and x.dtype == w.dtype):
+        return None
+    memset(factor, 0, sizeof(ts_factor))
+    factor.weights, factor.columns, job.depth = w.data, w.shape[column_axis], w.shape[depth_axis]
+    if w.strides[depth_axis] == w.itemsize or job.depth == 1:
+        job.format, factor.stride = dense_format(w.dtype), w.strides[column_axis]
+    elif w.strides[column_axis] == w.itemsize or factor.columns == 1:
+        job.format, factor.stride = TS_DEPTH_FIRST, w.strides[depth_axis]
+    else:
+        return None
+    if x.shape[x.ndim - 1] != job.depth:
+        return None
+    if not count_rows(x):
+        describe(inputs := inputs.contiguous(), x)
+    job.inputs, job.factors, job.count = as_array(x, 0), factor, 1
+    job.rows = factor.rows = count_rows(x)
+    job.inputs.strides[0], x.shape[x.ndim - 1] = job.depth * x.itemsize, factor.columns
+    return inputs
+
+
+cdef int run_product(const ts_product_job* job) except -1:
+    cdef bint has_memory
+    threads = torch_threads()
+    with nogil:
+        has_memory = kernels.multiply(job, threads)
+    return check_memory(has_memory)
 
 
 def multiply(inputs, weight, bias, bint transposed=False):
     """Returns ``inputs @ weight.T + bias``, or ``inputs @ weight + bias`` if `transposed`."""
-    cdef View x
+    cdef View x, w, b
     cdef ts_product_job job
-    cdef bint has_memory
-    if not (describe(inputs, &x) and is_float(&x)):
+    cdef ts_factor factor
+    if not describe(weight, &w) or w.ndim != 2:
         return None
-    if not read_weights(&job, weight, bias, transposed, &x) or x.shape[x.ndim - 1] != job.depth:
+    if (inputs := start_product(&job, &factor, inputs, &x, &w, not transposed)) is None:
         return None
-    if not count_rows(&x):
-        inputs = inputs.contiguous()
-        describe(inputs, &x)
-    job.inputs, job.rows = as_array(&x, 0), count_rows(&x)
-    job.inputs.strides[0] = job.depth * x.itemsize
-    x.shape[x.ndim - 1] = job.columns
-    outputs = new_result(inputs, shape_of(&x), &job.outputs)
-    threads = torch_threads()
-    with nogil:
-        has_memory = kernels.multiply(&job, threads)
-    check_memory(has_memory)
+    if bias is not None:
+        if not (describe_like(bias, &b, &x) and b.ndim == 1 and b.shape[0] == factor.columns):
+            return None
+        factor.bias = b.data
+    outputs = new_result(inputs, shape_of(&x), &factor.outputs)
+    run_product(&job)
+    return outputs
+
+
+def multiply_groups(inputs, weights, list ends):
+    """Multiplies the rows up to each of `ends` by that group's ``[depth, columns]`` weights."""
+    cdef View x, w
+    cdef ts_product_job job
+    cdef ts_factor first
+    cdef int64_t group, end, row = 0
+    if not describe(weights, &w) or w.ndim != 3 or w.shape[0] != len(ends):
+        return None
+    if (inputs := start_product(&job, &first, inputs, &x, &w, 1)) is None or x.ndim != 2:
+        return None
+    if ends != sorted(ends) or ends[0] < 0 or ends[len(ends) - 1] != job.rows:
+        return None
+    outputs = new_result(inputs, shape_of(&x), &first.outputs)
+    cdef ts_factor* factors = <ts_factor*>PyMem_Malloc(len(ends) * sizeof(ts_factor))
+    check_memory(factors != NULL)
+    try:
+        for group, end in enumerate(ends):
+            factors[group] = first
+            factors[group].weights += group * w.strides[0]
+            factors[group].first_row, factors[group].rows, row = row, end - row, end
+        job.factors, job.count = factors, len(ends)
+        run_product(&job)
+    finally:
+        PyMem_Free(factors)
     return outputs
 
 
@@ -199,8 +237,9 @@ cdef object map_rows(int function, object inputs, tuple operands, float epsilon=
     if not (describe(inputs, &x) and is_float(&x) and has_unit_stride(&x) and x.ndim <= 4):
         return None
     memset(&job, 0, sizeof(job))
-    job.function, job.epsilon, job.offset = function, epsilon, offset
+    job.function, job.numbers[0], job.numbers[1] = function, epsilon, offset
     job.inputs, job.size = as_array(&x, 3), x.shape[x.ndim - 1]
+    job.dtype, job.rotated = x.dtype, job.size
     if function == TS_ROTATE and job.size % 2:
         return None
     for axis in range(3):
@@ -243,9 +282,17 @@ cdef int checked_activation(int function) except -1:
     return function
 
 
-cdef const int64_t* int64_data(object tensor, int64_t count) except? NULL:
+cdef bint describe_any(object array, View* v) except -1:
+    """Like `describe`, but also takes a NumPy array."""
+    if type(array) is not ndarray:
+        return describe(array, v)
+    view_any(array, "array", v)
+    return v.ndim > 0 and array.size > 0
+
+
+cdef const int64_t* int64_data(object integers, int64_t count) except? NULL:
     cdef View v
-    if describe(tensor, &v) and v.dtype == TS_INT64:
+    if describe_any(integers, &v) and v.dtype == TS_INT64:
         if count_rows(&v) * v.shape[v.ndim - 1] == count:
             return <const int64_t*>v.data
     return NULL
@@ -253,7 +300,7 @@ cdef const int64_t* int64_data(object tensor, int64_t count) except? NULL:
 
 cdef bint describe_mask(object mask, View* v, int ndim, int64_t requests) except -1:
     return (
-        describe(mask, v) and (is_float(v) or v.dtype == TS_BOOL) and has_unit_stride(v)
+        describe_any(mask, v) and (is_float(v) or v.dtype == TS_BOOL) and has_unit_stride(v)
         and v.ndim == ndim and v.shape[0] in (1, requests)
     )
 
@@ -278,7 +325,7 @@ cdef bint read_layout(ts_attention_job* job, object layout) except -1:
         job.key_mask.strides[1] = v.itemsize
     if window is not None:
         job.window, job.depths = min(window, 2**62), int64_data(depths, job.requests * job.width)
-        if job.window < 1 or job.depths == NULL:
+        if job.window < 1 or (job.depths == NULL and tree_mask is not None):
             return False
     job.starts = int64_data(starts, job.requests + 1)
     job.past, job.first = int64_data(past, job.requests), int64_data(first, job.requests)
@@ -295,19 +342,20 @@ cdef bint read_layout(ts_attention_job* job, object layout) except -1:
     return True
 
 
-cdef bint read_cache(
-    ts_attention_job* job, object keys, object values, object layout, const View* x
-) except -1:
-    """Adds the KV cache and the layout to a job whose rows, span and heads are already set."""
+cdef bint read_cache(ts_attention_job* job, object keys, object values, int dtype) except -1:
+    """Adds the KV cache to a job whose rows, span and heads are already set."""
     cdef View k, v
-    if not (describe_like(keys, &k, x) and describe_like(values, &v, x) and k.ndim == v.ndim == 4):
+    k.dtype = dtype
+    if not (describe_like(values, &v, &k) and describe_like(keys, &k, &v)):
+        return False
+    if k.ndim != 4 or v.ndim != 4:
         return False
     if k.shape[0] != v.shape[0] or k.shape[1] != v.shape[1] or k.shape[2] != v.shape[2]:
         return False
     job.keys, job.values = as_array(&k, 3), as_array(&v, 3)
     job.requests, job.kv_heads, job.slots = k.shape[0], k.shape[1], k.shape[2]
     job.key_dim, job.value_dim = k.shape[3], v.shape[3]
-    return job.heads % job.kv_heads == 0 and read_layout(job, layout)
+    return job.heads % job.kv_heads == 0
 
 
 cdef bint read_rows(
@@ -338,7 +386,9 @@ def attend(query, keys, values, layout, scoring, new_keys=None, new_values=None)
     memset(&job, 0, sizeof(job))
     job.query = as_array(&q, 3)
     job.rows, job.heads, job.span = q.shape[0] * q.shape[2], q.shape[1], q.shape[2]
-    if not read_cache(&job, keys, values, layout, &q) or q.shape[3] != job.key_dim:
+    if not (read_cache(&job, keys, values, q.dtype) and read_layout(&job, layout)):
+        return None
+    if q.shape[3] != job.key_dim:
         return None
     if new_keys is not None and not (
         read_rows(&job.new_keys, new_keys, &q, job.kv_heads, job.key_dim)
@@ -356,72 +406,5 @@ def attend(query, keys, values, layout, scoring, new_keys=None, new_values=None)
     threads = torch_threads()
     with nogil:
         has_memory = kernels.attend(&job, threads)
-    check_memory(has_memory)
-    return outputs
-
-
-cdef bint read_operand(ts_array* line, object tensor, const View* x, tuple shape) except -1:
-    cdef View v
-    if not describe_like(tensor, &v, x) or shape_of(&v) != shape:
-        return False
-    line[0] = as_array(&v, 2)
-    return True
-
-
-cdef bint products_fit(ts_layer_job* job, int64_t size) noexcept:
-    cdef const ts_product_job* p = job.products
-    cdef int64_t queries = job.attention.heads * job.attention.key_dim
-    cdef int64_t keys = job.attention.kv_heads * job.attention.key_dim
-    return (
-        p[TS_QUERY].depth == p[TS_KEY].depth == p[TS_VALUE].depth == p[TS_OUTPUT].columns == size
-        and p[TS_GATE].depth == p[TS_UP].depth == p[TS_DOWN].columns == size
-        and p[TS_GATE].columns == p[TS_UP].columns == p[TS_DOWN].depth
-        and p[TS_QUERY].columns == p[TS_OUTPUT].depth == queries
-        and p[TS_KEY].columns == p[TS_VALUE].columns == keys
-    )
-
-
-def run_layer(inputs, layer, rotation, keys, values, layout):
-    """Runs a Llama-like decoder layer on ``[1, R, size]`` inputs, and returns its output.
-
-    It also writes the rows' keys and values to the KV cache. `layer` holds each projection's weight
-    and bias, each norm's weight and epsilon, the number of heads, the attention scale and the
-    activation. The enums above ``ts_layer_job`` give the order of the projections and norms.
-    """
-    cdef View x
-    cdef ts_layer_job job
-    cdef int index
-    cdef bint has_memory
-    if not (describe(inputs, &x) and is_float(&x) and x.ndim == 3 and count_rows(&x) == x.shape[1]):
-        return None
-    memset(&job, 0, sizeof(job))
-    products, norms, job.attention.heads, job.attention.scale, activation = layer
-    job.inputs, job.activation = x.data, checked_activation(activation)
-    job.attention.rows = job.attention.span = x.shape[1]
-    if not read_cache(&job.attention, keys, values, layout, &x):
-        return None
-    cdef int64_t size = x.shape[2], dim = job.attention.key_dim
-    for index in range(TS_PRODUCTS):
-        weight, bias = products[index]
-        if not read_weights(&job.products[index], weight, bias, False, &x):
-            return None
-    if dim % 2 or dim != job.attention.value_dim or not products_fit(&job, size):
-        return None
-    for index in range(TS_NORMS if len(norms) > TS_QUERY_NORM else TS_QUERY_NORM):
-        weight, job.norms[index].epsilon = norms[index]
-        job.norms[index].function = TS_RMS_NORM
-        shape = (size if index < TS_QUERY_NORM else dim,)
-        if not read_operand(&job.norms[index].operands[0], weight, &x, shape):
-            return None
-    job.rotation.function = TS_ROTATE
-    for index in range(2):
-        if not read_operand(
-            &job.rotation.operands[index], rotation[index], &x, (1, x.shape[1], dim)
-        ):
-            return None
-    outputs = new_result(inputs, shape_of(&x), &job.outputs)
-    threads = torch_threads()
-    with nogil:
-        has_memory = kernels.run_layer(&job, threads)
     check_memory(has_memory)
     return outputs

@@ -60,14 +60,15 @@ TARGET static void find_visible(const Attention *attention, QueryTask *task) {
         const int64_t row = (task->first + lane) / attention->group;
         lanes = MIN(task->count - lane, (row + 1) * attention->group - task->first - lane);
         const uint32_t bits = (uint32_t)(((1ull << lanes) - 1) << lane);
-        const int64_t depth = job->window ? job->depths[request * job->width + row] : 0;
-        const int64_t oldest = MAX(task->low, job->window ? past + depth - job->window + 1 : 0);
         const ts_array keys = job->key_mask, tree = job->tree_mask;
+        const int64_t depth = job->window && tree.data ? job->depths[request * job->width + row] : row;
+        const int64_t oldest = MAX(task->low, job->window ? past + depth - job->window + 1 : 0);
         const char *padding = keys.data ? line_at(keys, request, oldest, 0) : 0;
-        mark_visible(task->seen + oldest, bits, padding, keys.dtype, past - oldest);
-        const char *ancestors = tree.data ? line_at(tree, request, row, 0) : 0;
-        mark_visible(task->seen + past, bits, ancestors, tree.dtype,
-                     earlier + (tree.data ? rows : row + 1));
+        const int64_t end = tree.data ? past : past + row + 1;
+        mark_visible(task->seen + oldest, bits, padding, keys.dtype, end - oldest);
+        if (tree.data)
+            mark_visible(task->seen + past, bits, line_at(tree, request, row, 0), tree.dtype,
+                         earlier + rows);
     }
     while (task->low < task->high && !task->seen[task->low]) task->low++;
     while (task->low < task->high && !task->seen[task->high - 1]) task->high--;
@@ -250,7 +251,12 @@ TARGET static void cache_rows(const ts_attention_job *job) {
     }
 }
 
-TARGET static bool attend(const ts_attention_job *job, ts_threads threads) {
+INLINE double attention_work(const ts_attention_job *job) {
+    return 2. * job->starts[job->requests] * job->heads * job->slots * job->key_dim;
+}
+
+TARGET static void attend(const void *given, Team *team) {
+    const ts_attention_job *job = given;
     Attention attention = {*job, job->heads / job->kv_heads};
     const int64_t real = job->starts[job->requests];
     const int64_t row_bytes = job->heads * job->value_dim * bytes_of(job->query.dtype);
@@ -260,10 +266,9 @@ TARGET static bool attend(const ts_attention_job *job, ts_threads threads) {
         widest = MAX(widest, queries);
         wide_tasks += queries / STRIP * job->kv_heads;
     }
-    threads = threads_for(threads, 2. * real * job->heads * job->slots * job->key_dim);
     /* A task with two vectors of queries reads the keys once for both, but leaves fewer tasks to
      * balance among the threads. */
-    attention.lanes = wide_tasks >= 4 * threads.count ? STRIP : LANES;
+    attention.lanes = wide_tasks >= 4 * team->threads ? STRIP : LANES;
     attention.tiles = ceil_div(widest, attention.lanes);
     attention.key_line = rounded_up(job->key_dim, LANES);
     attention.value_line = rounded_up(job->value_dim, STRIP);
@@ -271,6 +276,6 @@ TARGET static bool attend(const ts_attention_job *job, ts_threads threads) {
     memset(job->outputs + real * row_bytes, 0, (job->rows - real) * row_bytes);
     QueryTask unused;
     const int64_t tasks = job->requests * job->kv_heads * attention.tiles;
-    return run_tasks(attend_queries, &attention, tasks, divide_scratch(&attention, 0, &unused),
-                     threads);
+    run_tasks(team, attend_queries, &attention, tasks, divide_scratch(&attention, 0, &unused),
+              attention_work(job));
 }

@@ -29,5 +29,5 @@ INLINE Floats add_product(Floats sum, Floats a, Floats b) {
 INLINE __m256 fold_to_8(Floats values) { return values; }
 
 #include "all.h"
-const ts_kernels ts_avx2 = {"avx2", multiply, attend, map_rows, run_layer};
+const ts_kernels ts_avx2 = KERNELS("avx2");
 #endif

@@ -4,5 +4,5 @@
 #include "avx512.h"
 
 #include "all.h"
-const ts_kernels ts_avx512 = {"avx512", multiply, attend, map_rows, run_layer};
+const ts_kernels ts_avx512 = KERNELS("avx512");
 #endif

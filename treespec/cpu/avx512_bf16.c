@@ -9,5 +9,5 @@ INLINE Floats fmadd_pairs(Floats a, Floats b, Floats c) {
 }
 
 #include "all.h"
-const ts_kernels ts_avx512_bf16 = {"avx512_bf16", multiply, attend, map_rows, run_layer};
+const ts_kernels ts_avx512_bf16 = KERNELS("avx512_bf16");
 #endif

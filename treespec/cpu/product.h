@@ -24,10 +24,18 @@
 #define STREAMED_ROWS 8
 #define STRIP_DEPTH 16
 
+/* A job's work on one block of its rows. */
 typedef struct {
-    ts_product_job job; /* for one block of rows */
-    float *inputs;      /* [rows][line], in the order in which the loops read them */
-    int64_t line, task_columns;
+    const ts_product_job *job;
+    float *inputs; /* [rows][line], in the order in which the loops read them */
+    int64_t first_row, rows, line, task_columns;
+} Block;
+
+/* One matrix, and the rows of a block that it multiplies. */
+typedef struct {
+    const char *weights;
+    float *inputs;
+    int64_t stride, line, rows, depth, dtype;
 } Product;
 
 /* Whether this build multiplies `dtype` in pairs, without converting it to float32 first. */
@@ -48,16 +56,12 @@ INLINE Floats half_of_step(const char *step, int half, int64_t dtype) {
     return (Floats)(in_pairs(dtype) ? pairs : half ? upper_halves(pairs) : pairs << 16);
 }
 
-TARGET static void lay_out_inputs(const void *given, int64_t row, void *scratch) {
-    const Product *product = given;
-    const ts_product_job *job = &product->job;
+TARGET static void lay_out_in_order(float *target, const char *source, const ts_product_job *job) {
+    widen(target, source, job->depth, job->inputs.dtype);
+}
+
+TARGET static void lay_out_in_steps(float *target, const char *source, const ts_product_job *job) {
     const int64_t dtype = job->inputs.dtype, bytes = bytes_of(dtype);
-    const char *source = job->inputs.data + row * job->inputs.strides[0];
-    float *target = product->inputs + row * product->line;
-    if (job->depth_first) {
-        widen(target, source, job->depth, dtype);
-        return;
-    }
     for (int64_t at = 0; at < job->depth; at += STEP) {
         char tail[4 * STEP] = {0};
         const char *step = source + at * bytes;
@@ -100,6 +104,15 @@ INLINE int64_t fetched_in_step(int64_t dtype, bool streams) {
     return (streams ? 1 : TILE_COLUMNS) * STEP * bytes_of(dtype);
 }
 
+/* Copies less than a step. A call of memcpy would make the compiler keep the sums in memory. */
+INLINE void copy_tail(char *target, const char *source, int64_t bytes) {
+    UNROLLED for (int size = 4 * LANES; size >= 2; size /= 2) {
+        if (!(bytes & size)) continue;
+        memcpy(target, source, size);
+        target += size, source += size;
+    }
+}
+
 /* All arguments but `tile` must be compile-time constants, so that the sums stay in registers. */
 INLINE void multiply_tile(int rows, int64_t dtype, bool streams, Tile tile) {
     const int64_t bytes = bytes_of(dtype), end = tile.depth / STEP * STEP * bytes;
@@ -118,8 +131,7 @@ INLINE void multiply_tile(int rows, int64_t dtype, bool streams, Tile tile) {
         char tails[TILE_COLUMNS][4 * STEP] = {{0}};
         const char *padded[TILE_COLUMNS];
         UNROLLED for (int c = 0; c < TILE_COLUMNS; c++) {
-            for (int64_t at = end; at < tile.depth * bytes; at++)
-                tails[c][at % (STEP * bytes)] = tile.weights[c][at];
+            copy_tail(tails[c], tile.weights[c] + end, tile.depth * bytes - end);
             padded[c] = tails[c];
         }
         multiply_step(rows, dtype, sums, tile.inputs, tile.line, padded, 0);
@@ -137,30 +149,29 @@ INLINE void multiply_tile(int rows, int64_t dtype, bool streams, Tile tile) {
 /* Adds the products for columns `low` up to `high` to `totals`. The weights are
  * [columns][depth]. */
 INLINE void multiply_panels(
-    int64_t dtype, bool streams, const Product *product, int64_t low, int64_t high, Matrix totals) {
-    const ts_product_job *job = &product->job;
-    const int64_t stride = job->weights.strides[0], bytes = bytes_of(dtype);
+    int64_t dtype, bool streams, const Product *job, int64_t low, int64_t high, Matrix totals) {
+    const int64_t stride = job->stride, bytes = bytes_of(dtype);
     const int64_t tiles = ceil_div(job->rows, TILE_ROWS);
     const int64_t block = rounded_up(ceil_div(job->depth, ceil_div(job->depth, DEPTH_BLOCK)), STEP);
     const int64_t wide = job->rows > FEW_ROWS ? PANEL_BYTES / (job->depth * bytes) : 0;
     const int64_t panel = streams ? 1 : MAX(1, wide / NARROW_PANEL) * NARROW_PANEL;
-    Tile tile = {.line = product->line, .totals_stride = totals.row};
+    Tile tile = {.line = job->line, .totals_stride = totals.row};
     tile.spacing = streams ? ceil_div(high - low, TILE_COLUMNS) : 1;
     tile.gap = tile.spacing * stride;
     tile.advance = ceil_div(fetched_in_step(dtype, streams), tiles);
     for (int64_t first = low; first < (streams ? low + tile.spacing : high); first += panel) {
-        tile.ahead = (uintptr_t)job->weights.data + (first + panel) * stride;
+        tile.ahead = (uintptr_t)job->weights + (first + panel) * stride;
         for (int64_t at = 0, row = 0, count; at < tiles; at++, row += count) {
             count = ceil_div(job->rows - row, tiles - at);
             for (int64_t start = 0; start < job->depth; start += block) {
                 tile.depth = MIN(block, job->depth - start);
-                tile.inputs = product->inputs + row * tile.line + (start >> in_pairs(dtype));
+                tile.inputs = job->inputs + row * tile.line + (start >> in_pairs(dtype));
                 for (int64_t column = first; column < MIN(high, first + panel);
                      column += TILE_COLUMNS) {
                     /* A tile that extends past the last column repeats that column. The extra sums
                      * are never read. */
                     UNROLLED for (int c = 0; c < TILE_COLUMNS; c++)
-                        tile.weights[c] = job->weights.data + start * bytes +
+                        tile.weights[c] = job->weights + start * bytes +
                                           MIN(column + c * tile.spacing, high - 1) * stride;
                     tile.totals = totals.data + row * totals.row + column - low;
 #define CASE(n) \
@@ -174,74 +185,114 @@ INLINE void multiply_panels(
     }
 }
 
-INLINE void multiply_as(
-    int64_t dtype, const Product *product, int64_t low, int64_t high, Matrix totals) {
-    if (product->job.rows <= STREAMED_ROWS)
-        multiply_panels(dtype, true, product, low, high, totals);
-    else
-        multiply_panels(dtype, false, product, low, high, totals);
-}
+#define MULTIPLY_AS(name, dtype) \
+    TARGET static void name(const Product *job, int64_t low, int64_t high, Matrix totals) { \
+        if (job->rows <= STREAMED_ROWS) multiply_panels(dtype, true, job, low, high, totals); \
+        else multiply_panels(dtype, false, job, low, high, totals); \
+    }
+MULTIPLY_AS(multiply_float16, TS_FLOAT16)
+MULTIPLY_AS(multiply_bfloat16, TS_BFLOAT16)
+MULTIPLY_AS(multiply_float32, TS_FLOAT32)
 
-/* Like multiply_panels, but for [depth][columns] weights, as GPT-2 stores them. `lines` is scratch
- * memory for STRIP_DEPTH lines of weights in float32. */
-TARGET static void multiply_strips(
-    const Product *product, int64_t low, int64_t high, Matrix totals, Matrix lines) {
-    const ts_product_job *job = &product->job;
-    const int64_t dtype = job->weights.dtype, stride = job->weights.strides[0];
-    const char *weights = job->weights.data + low * bytes_of(dtype);
+/* Like multiply_panels, but for [depth][columns] weights. It converts STRIP_DEPTH lines of them at
+ * a time, into the scratch memory after the totals. */
+TARGET static void multiply_strips(const Product *job, int64_t low, int64_t high, Matrix totals) {
+    const Matrix lines = {totals.data + job->rows * totals.row, totals.row, 1};
+    const char *weights = job->weights + low * bytes_of(job->dtype);
     memset(lines.data, 0, 4 * STRIP_DEPTH * lines.row);
     for (int64_t start = 0; start < job->depth; start += STRIP_DEPTH) {
         const int64_t depth = MIN(STRIP_DEPTH, job->depth - start);
         for (int64_t k = 0; k < depth; k++)
-            widen(lines.data + k * lines.row, weights + (start + k) * stride, high - low, dtype);
-        const Matrix inputs = {product->inputs + start, product->line, 1};
+            widen(lines.data + k * lines.row, weights + (start + k) * job->stride, high - low,
+                  job->dtype);
+        const Matrix inputs = {job->inputs + start, job->line, 1};
         accumulate(inputs, lines, totals, job->rows, depth, rounded_up(high - low, STRIP));
     }
 }
 
-/* The row stride of the totals. The 16 extra elements keep the rows from sharing a cache set. */
-INLINE int64_t totals_stride(const Product *product) {
-    return rounded_up(product->task_columns, STRIP) + 16;
+/* For each format of weights: how it wants a row of inputs, and how it adds its products for some
+ * columns to the totals. */
+static const struct {
+    void (*lay_out)(float *target, const char *source, const ts_product_job *job);
+    void (*multiply)(const Product *job, int64_t low, int64_t high, Matrix totals);
+} FORMATS[TS_FORMATS] = {
+    [TS_DENSE_FLOAT16] = {lay_out_in_steps, multiply_float16},
+    [TS_DENSE_BFLOAT16] = {lay_out_in_steps, multiply_bfloat16},
+    [TS_DENSE_FLOAT32] = {lay_out_in_steps, multiply_float32},
+    [TS_DEPTH_FIRST] = {lay_out_in_order, multiply_strips},
+};
+
+TARGET static void lay_out_inputs(const void *given, int64_t row, void *scratch) {
+    const Block *block = given;
+    const char *source = line_at(block->job->inputs, block->first_row + row, 0, 0);
+    FORMATS[block->job->format].lay_out(block->inputs + row * block->line, source, block->job);
 }
 
-TARGET static void multiply_columns(const void *given, int64_t index, void *scratch) {
-    const Product *product = given;
-    const ts_product_job *job = &product->job;
-    const int64_t dtype = job->inputs.dtype, bytes = bytes_of(dtype);
-    const int64_t low = index * product->task_columns;
-    const int64_t high = MIN(job->columns, low + product->task_columns);
-    const Matrix totals = {scratch, totals_stride(product), 1};
-    memset(totals.data, 0, 4 * job->rows * totals.row);
-    for (int64_t row = 0; job->bias && row < job->rows; row++)
-        widen(totals.data + row * totals.row, job->bias + low * bytes, high - low, dtype);
-    const Matrix lines = {totals.data + job->rows * totals.row, totals.row, 1};
-    if (job->depth_first) multiply_strips(product, low, high, totals, lines);
-    else if (dtype == TS_BFLOAT16) multiply_as(TS_BFLOAT16, product, low, high, totals);
-    else if (dtype == TS_FLOAT16) multiply_as(TS_FLOAT16, product, low, high, totals);
-    else multiply_as(TS_FLOAT32, product, low, high, totals);
-    for (int64_t row = 0; row < job->rows; row++) {
-        char *target = job->outputs + (row * job->columns + low) * bytes;
+/* The row stride of the totals. The 16 extra elements keep the rows from sharing a cache set. */
+INLINE int64_t totals_stride(const Block *block) {
+    return rounded_up(block->task_columns, STRIP) + 16;
+}
+
+/* The factor with only those of its rows that are in the block. With none, it has no columns. */
+INLINE ts_factor in_block(const Block *block, ts_factor factor) {
+    const int64_t end = MIN(factor.first_row + factor.rows, block->first_row + block->rows);
+    factor.first_row = MAX(factor.first_row, block->first_row);
+    factor.rows = end - factor.first_row;
+    factor.columns *= factor.rows > 0;
+    return factor;
+}
+
+TARGET static void multiply_factor(
+    const Block *block, ts_factor factor, int64_t low, int64_t high, float *scratch) {
+    const int64_t dtype = block->job->inputs.dtype, bytes = bytes_of(dtype);
+    float *inputs = block->inputs + (factor.first_row - block->first_row) * block->line;
+    const Product product = {factor.weights, inputs,            factor.stride, block->line,
+                             factor.rows,    block->job->depth, dtype};
+    const Matrix totals = {scratch, totals_stride(block), 1};
+    memset(totals.data, 0, 4 * factor.rows * totals.row);
+    for (int64_t row = 0; factor.bias && row < factor.rows; row++)
+        widen(totals.data + row * totals.row, factor.bias + low * bytes, high - low, dtype);
+    FORMATS[block->job->format].multiply(&product, low, high, totals);
+    for (int64_t row = 0; row < factor.rows; row++) {
+        char *target = factor.outputs + ((factor.first_row + row) * factor.columns + low) * bytes;
         narrow(target, totals.data + row * totals.row, high - low, dtype);
     }
 }
 
-TARGET static bool multiply(const ts_product_job *job, ts_threads threads) {
-    Product product = {*job, 0, rounded_up(job->depth, STEP) + 16, 0};
-    threads = threads_for(threads, (double)job->rows * job->depth * job->columns);
-    const int64_t shares = rounded_up(ceil_div(job->columns, TASK_COLUMNS), threads.count);
-    product.task_columns = rounded_up(ceil_div(job->columns, shares), NARROW_PANEL);
-    const int64_t tasks = ceil_div(job->columns, product.task_columns);
-    const int64_t block = ceil_div(job->rows, ceil_div(job->rows, ROW_BLOCK));
-    const int64_t scratch = 4 * (block + STRIP_DEPTH * job->depth_first) * totals_stride(&product);
-    bool has_memory = (product.inputs = allocate(4 * block * product.line));
-    for (int64_t row = 0; has_memory && row < job->rows; row += block) {
-        const int64_t rows = product.job.rows = MIN(block, job->rows - row);
-        product.job.inputs.data = job->inputs.data + row * job->inputs.strides[0];
-        product.job.outputs = job->outputs + row * job->columns * bytes_of(job->inputs.dtype);
-        has_memory =
-            run_tasks(lay_out_inputs, &product, rows, 0, threads_for(threads, rows * job->depth)) &&
-            run_tasks(multiply_columns, &product, tasks, scratch, threads);
+/* A task takes its share of all the factors' columns, laid end to end. */
+TARGET static void multiply_columns(const void *given, int64_t index, void *scratch) {
+    const Block *block = given;
+    int64_t low = index * block->task_columns, high = low + block->task_columns;
+    for (int64_t at = 0; at < block->job->count && high > 0; at++) {
+        const ts_factor factor = in_block(block, block->job->factors[at]);
+        if (MAX(low, 0) < factor.columns)
+            multiply_factor(block, factor, MAX(low, 0), MIN(high, factor.columns), scratch);
+        low -= factor.columns, high -= factor.columns;
     }
-    free(product.inputs);
-    return has_memory;
+}
+
+INLINE double product_work(const ts_product_job *job) {
+    double outputs = 0;
+    for (int64_t at = 0; at < job->count; at++)
+        outputs += (double)job->factors[at].rows * job->factors[at].columns;
+    return outputs * job->depth;
+}
+
+TARGET static void multiply(const void *given, Team *team) {
+    const ts_product_job *job = given;
+    const int64_t most = ceil_div(job->rows, ceil_div(job->rows, ROW_BLOCK));
+    Block block = {job, .line = rounded_up(job->depth, STEP) + 16};
+    if (!(block.inputs = reserve(team, TS_FOR_INPUTS, 4 * most * block.line))) return;
+    for (; block.first_row < job->rows; block.first_row += most) {
+        int64_t columns = 0;
+        block.rows = MIN(most, job->rows - block.first_row);
+        for (int64_t at = 0; at < job->count; at++)
+            columns += in_block(&block, job->factors[at]).columns;
+        if (!columns) continue;
+        const int64_t shares = rounded_up(ceil_div(columns, TASK_COLUMNS), team->threads);
+        block.task_columns = rounded_up(ceil_div(columns, shares), NARROW_PANEL);
+        run_tasks(team, lay_out_inputs, &block, block.rows, 0, block.rows * job->depth);
+        run_tasks(team, multiply_columns, &block, ceil_div(columns, block.task_columns),
+                  4 * (most + STRIP_DEPTH) * totals_stride(&block), product_work(job));
+    }
 }

@@ -39,11 +39,15 @@ INLINE Floats normal_cdf(Floats x) {
     return CHOOSE(x < 0, tail, 1 - tail);
 }
 
-INLINE void map_elements(int64_t function, float *line, const float *operand, int64_t size) {
+INLINE void map_elements(
+    int64_t function, float *line, const float *operand, int64_t size, float number) {
     for (int64_t at = 0; at < size; at += LANES) {
         Floats x = load(line + at);
-        if (function == TS_ADD) x += load(operand + at);
-        else if (function == TS_MULTIPLY) x *= load(operand + at);
+        if (function == TS_ADD) x += load(operand + at) * number;
+        else if (function == TS_SCALE) x *= number;
+        else if (function == TS_DIVIDE) x /= number;
+        else if (function == TS_SIGMOID) x = sigmoid(x);
+        else if (function == TS_TANH) x = soft_capped(x, 1);
         else if (function == TS_SILU) x *= sigmoid(x);
         else if (function == TS_GELU) x *= normal_cdf(x);
         else x *= sigmoid(1.5957691216f * fmadd(0.044715f * x * x, x, x));
@@ -55,29 +59,37 @@ INLINE int64_t lines_in_task(const ts_rowwise_job *job) {
     return ceil_div(TASK_ELEMENTS, job->size);
 }
 
+INLINE int64_t lines_of(const ts_rowwise_job *job) {
+    return job->counts[0] * job->counts[1] * job->counts[2];
+}
+
 TARGET static void map_lines(const void *given, int64_t index, void *scratch) {
     const ts_rowwise_job *job = given;
-    const int64_t *counts = job->counts, size = job->size, dtype = job->inputs.dtype;
+    const int64_t *counts = job->counts, size = job->size, function = job->function;
     const int64_t each = lines_in_task(job), padded = rounded_up(size, LANES);
     float *line = scratch, *first = line + padded, *second = first + padded;
-    for (int64_t at = index * each; at < MIN((index + 1) * each, counts[0] * counts[1] * counts[2]);
-         at++) {
+    for (int64_t at = index * each; at < MIN((index + 1) * each, lines_of(job)); at++) {
         const int64_t i = at / (counts[1] * counts[2]), j = at / counts[2] % counts[1],
                       k = at % counts[2];
-        widen(line, line_at(job->inputs, i, j, k), size, dtype);
-        if (job->operands[0].data) widen(first, line_at(job->operands[0], i, j, k), size, dtype);
-        if (job->operands[1].data) widen(second, line_at(job->operands[1], i, j, k), size, dtype);
-        if (job->function == TS_RMS_NORM) normalise(line, first, size, job->epsilon, job->offset);
-        else if (job->function == TS_ROTATE) rotate(line, first, second, size);
-        else map_elements(job->function, line, first, size);
-        narrow(job->outputs + at * size * bytes_of(dtype), line, size, dtype);
+        char *target = job->outputs + at * size * bytes_of(job->dtype);
+        widen(line, line_at(job->inputs, i, j, k), size, job->inputs.dtype);
+        for (int which = 0; which < 2 && job->operands[which].data; which++)
+            widen(first + which * padded, line_at(job->operands[which], i, j, k),
+                  function == TS_ROTATE ? job->rotated : size, job->operands[which].dtype);
+        if (function == TS_RMS_NORM) normalise(line, first, size, job->numbers[0], job->numbers[1]);
+        else if (function == TS_ROTATE) rotate(line, first, second, job->rotated);
+        else map_elements(function, line, first, size, job->numbers[0]);
+        if (function >= TS_SILU && job->operands[0].data) {
+            narrow((char *)second, line, size, job->dtype);
+            widen(line, (char *)second, size, job->dtype);
+            for (int64_t element = 0; element < size; element++) line[element] *= first[element];
+        }
+        narrow(target, line, size, job->dtype);
     }
 }
 
-TARGET static bool map_rows(const ts_rowwise_job *job, ts_threads threads) {
-    const int64_t lines = job->counts[0] * job->counts[1] * job->counts[2];
-    const int64_t tasks = ceil_div(lines, lines_in_task(job)),
-                  scratch = 12 * rounded_up(job->size, LANES);
-    return run_tasks(map_lines, job, tasks, scratch,
-                     threads_for(threads, (double)lines * job->size));
+TARGET static void map_rows(const void *given, Team *team) {
+    const ts_rowwise_job *job = given;
+    run_tasks(team, map_lines, job, ceil_div(lines_of(job), lines_in_task(job)),
+              12 * rounded_up(job->size, LANES), (double)lines_of(job) * job->size);
 }

@@ -120,6 +120,9 @@ class Prefill(NamedTuple):
 class Target(Protocol):
     """A model with a cache for each slot. `past` counts each slot's cached tokens."""
 
+    # The prompts' length, if the slots will be handed back as one transformers cache.
+    shared_start: int | None
+
     @property
     def branching(self) -> bool:
         """Whether the target verifies trees. If not, it verifies chains, in lockstep."""
@@ -130,6 +133,16 @@ class Target(Protocol):
     @property
     def packs(self) -> bool:
         """Whether a pass may have fewer rows than B * N."""
+
+    @property
+    def rows_are_independent(self) -> bool:
+        """Whether no bit of a row's logits depends on the other rows of its pass."""
+
+    def admit(self, indices: slice, source: Any, length: int, inputs: Any) -> Any:
+        """Assigns those slots to requests whose first `length` tokens are cached in `source`.
+
+        Returns a loan of that cache. Nothing is copied from it until the caller calls its `take`.
+        """
 
     def room(self, past: Integers, live: Booleans) -> int:
         """Returns the most rows that a tree may have in the `live` slots."""

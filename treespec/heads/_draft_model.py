@@ -27,12 +27,13 @@ from treespec.heads._growth import Frontier, Shaped, grow
 from treespec.targets import _transformers
 from treespec.targets._attention import Attention
 from treespec.targets._cache import new_cache
-from treespec.targets._cpu import CpuLayers
 from treespec.targets._models import Obstacle, device_of, position_limit
 from treespec.targets._pricing import roofline_of_model
 from treespec.targets._row_inputs import RowInputs, takes_positions
+from treespec.targets._shortcuts import Shortcuts
 from treespec.targets._tree import TreeTarget
 from treespec.targets._wrappers import unwrapped
+from treespec.targets.cpu._target import tree_target
 from treespec.targets.exactness._method import attention_for_drafting
 from treespec.targets.exactness._refusals import check_model, refuse
 
@@ -75,6 +76,7 @@ class ModelDrafts(DeviceDrafts):
         self.draft_slots = Slots(workspace, len(slots), "draft")
         self._roofline = cache(partial(roofline_of_model, self.model))
         self.plan = workspace.keep("shape", lambda: Shaped(topology, workspace.device))
+        self.shortcuts = Shortcuts(self.model)
         self.target: TreeTarget | None = None
         # For each slot, the tokens that the draft model has not cached yet. The last one is the
         # root. The list is empty for a free slot, and for a text that is too long for the draft
@@ -96,18 +98,14 @@ class ModelDrafts(DeviceDrafts):
         inputs = {"input_ids": tokens.clamp(0, vocabulary - 1), "attention_mask": real}
         if takes_positions(model):
             inputs["position_ids"] = (real.cumsum(1) - 1).clamp(min=0)
-        with CpuLayers(model)():
-            model(
-                **{name: each.to(device) for name, each in inputs.items()},
-                **{_transformers.cache_keyword(model): prompts},
-                **_transformers.last_logits_only(model),
-                use_cache=True,
-            )
+        given: dict[str, Any] = {name: each.to(device) for name, each in inputs.items()}
+        given |= {_transformers.cache_keyword(model): prompts, "use_cache": True}
+        self.shortcuts.forward(given | _transformers.last_logits_only(model))
         rows = RowInputs(real.sum(1) - length, real)
         if self.target is None:
             attention = _attention_of(model)
-            self.target = TreeTarget(
-                model, attention, self.draft_slots, prompts, rows, name="draft"
+            self.target = tree_target(
+                self.shortcuts, attention, self.draft_slots, prompts, rows, name="draft"
             )
         self.target.admit(indices, prompts, length, rows).take()
         self.draft_slots.past[indices] = length

@@ -27,9 +27,10 @@ from treespec.heads._growth import BEAM, Beam, Shaped
 from treespec.heads._head import Head, Text
 from treespec.heads._memory import Memory
 from treespec.planning._roofline import Roofline
-from treespec.targets._cpu import CpuLayers
+from treespec.targets._attention import OwnAttention
 from treespec.targets._kv import KeyValues
 from treespec.targets._pricing import roofline_of
+from treespec.targets._shortcuts import Shortcuts
 
 DEPTH = 7  # the depth of a tree grown by score, if the head sets no limit of its own
 PROMPT_ROWS = 256  # the most prompt tokens that the head reads in one pass
@@ -77,9 +78,11 @@ class HeadDrafts(DeviceDrafts):
     ) -> None:
         """If `projected`, each `Output` holds the head's features in place of hidden states."""
         super().__init__(slots)
-        self.project = itemgetter(0) if projected else head.project
-        self.head, self.shape, self.depth = head, shape, head.depth or DEPTH
-        self.device, self.kernels = next(head.parameters()).device, CpuLayers(head)
+        shortcuts = Shortcuts(head)
+        self.head: Head = shortcuts.for_trees((), attends=head.attention is not OwnAttention)
+        self.project = itemgetter(0) if projected else self.head.project
+        self.shape, self.depth = shape, head.depth or DEPTH
+        self.device, self.kernels = next(head.parameters()).device, shortcuts.operations
         self._rooflines, workspace = cache(partial(_rooflines, head)), self.workspace
         self.context = Context(head, workspace, len(slots), target)
         self.shaped = shape and workspace.keep("shape", lambda: Shaped(shape, workspace.device))

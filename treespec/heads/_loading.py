@@ -22,6 +22,7 @@ from treespec.heads._peagle import PEagle
 from treespec.heads._settings import Settings
 from treespec.heads._trained import MASK_TOKEN, Trained
 from treespec.heads._xpress import XPress
+from treespec.targets._hooks import without_user_hooks
 from treespec.targets._models import device_of
 from treespec.targets._transformers import BeforeFinalNorm, hidden_state_options
 
@@ -105,9 +106,10 @@ def _check_state_before_norm(model: Any) -> None:
     Some models, and older versions of transformers, silently ignore the request for that state.
     """
     token = torch.ones(1, 1, dtype=torch.long, device=device_of(model))
+    muted = without_user_hooks(model, gives_states=True)
     with torch.random.fork_rng([]):
         normed, wanted = (
-            model(token, use_cache=False, **hidden_state_options([last])).hidden_states[-1]
+            muted(token, use_cache=False, **hidden_state_options([last])).hidden_states[-1]
             for last in (-1, BeforeFinalNorm(-1))
         )
     if torch.equal(normed, wanted):

@@ -10,6 +10,7 @@ from transformers.modeling_layers import MtpLayer, MtpModel
 
 from treespec.heads._head import Autoregressive
 from treespec.heads._origin import origin_of
+from treespec.targets._hooks import without_user_hooks
 from treespec.targets._models import device_of
 from treespec.targets._transformers import ignore_checkpoint_keys
 
@@ -39,21 +40,25 @@ class Mtp(Autoregressive):
 
         # Run one token, to learn the shapes of the layer's keys and values.
         token, cache = torch.zeros(1, 1, dtype=torch.long, device=device_of(model)), DynamicCache()
-        self.forward(mtp.embed_tokens(token), token, token, None, cache)
+        embedded = without_user_hooks(mtp.embed_tokens)(token)
+        without_user_hooks(self)._run(embedded, embedded, token, None, cache)
         first: Any = cache.layers[0]
         self.cached = [(first.keys, first.values)]
 
     def forward(
         self, hidden: Tensor, tokens: Tensor, positions: Tensor, mask: Any, cache: Any
     ) -> Tensor:
+        return self._run(self._borrowed[0](tokens), hidden, positions, mask, cache)
+
+    def _run(
+        self, embedded: Tensor, hidden: Tensor, positions: Tensor, mask: Any, cache: Any
+    ) -> Tensor:
         # A multimodal rotary embedding takes three axes, which are equal for text.
         axes = (
             positions.expand(3, -1, -1) if hasattr(self.rotary_emb, "mrope_section") else positions
         )
         rotation = self.rotary_emb(hidden, axes, **self.rope_options)
-        output: Tensor = self.layer(
-            self._borrowed[0](tokens), hidden, rotation, mask, positions, cache
-        )
+        output: Tensor = self.layer(embedded, hidden, rotation, mask, positions, cache)
         return output
 
     def borrowed_unembedding(self) -> list[Any]:

@@ -26,7 +26,6 @@ from treespec.hf._heads import HeadDrafter
 from treespec.hf._options import Options
 from treespec.ops._backends import MissingKernelError
 from treespec.planning._timing import CostCurve
-from treespec.targets._cpu import CpuLayers
 from treespec.targets._fingerprint import fingerprint
 from treespec.targets._hooks import has_request_hooks
 from treespec.targets._models import device_of, is_on_one_device
@@ -109,13 +108,13 @@ def drafts_for(options: Options, slots: Slots, target: Target) -> Drafts:
 
 
 def sizing_for(
-    model: Any, options: Options, method: Method, kernels: CpuLayers, drafts: Drafts, captured: bool
+    model: Any, options: Options, method: Method, target: Target, drafts: Drafts, captured: bool
 ) -> FixedSize:
     if method.name == "plain" or options.nodes is not None:
         return FixedSize(options.nodes or 0)
     on_cpu, record = device_of(model) == HOST, record_of(model)
     sizing: AdaptiveSize
-    if is_timed := not width_may_change_text(model, method, kernels):
+    if is_timed := not width_may_change_text(model, target):
         curve = record.curves.setdefault((captured, method.name), CostCurve())
         sizing = TimedSize(curve, None if on_cpu or captured else record.sizes_met)
     else:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Generator, Iterator
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ from treespec.decode._card_memory import with_room
 from treespec.decode._chains import feed_chains
 from treespec.decode._drafts import DraftsMaker, is_batch_drafter
 from treespec.decode._graphs import warn_without_graphs
-from treespec.decode._protocols import UNBOUNDED, Output, Prefill
+from treespec.decode._protocols import UNBOUNDED, Output, Prefill, Target
 from treespec.decode._request import Request
 from treespec.decode._slots import Slots
 from treespec.decode._stats import Stopwatch
@@ -26,17 +26,16 @@ from treespec.hf._heads import HeadDrafter
 from treespec.hf._options import Options
 from treespec.targets import _transformers
 from treespec.targets._attention import TreeAttention
-from treespec.targets._cache import Loan
 from treespec.targets._chain import ChainTarget
-from treespec.targets._cpu import CpuLayers
+from treespec.targets._models import rope_switches
 from treespec.targets._plain import PlainSteps
-from treespec.targets._prompt import prompt_attention
 from treespec.targets._records import record_of
 from treespec.targets._row_inputs import RowInputs, read_row_inputs
+from treespec.targets._shortcuts import Shortcuts
 from treespec.targets._snapshot import undone_on_error
-from treespec.targets._tree import TreeTarget
+from treespec.targets.cpu._target import tree_target
 from treespec.targets.exactness._method import Method, method_for_model, method_for_step
-from treespec.targets.exactness._obstacles import rope_switches, tokens_with_drafts
+from treespec.targets.exactness._obstacles import tokens_with_drafts
 
 CATCH_UP_ROWS = 64  # the most tokens that a request caches in one pass of `Call._catch_up`
 
@@ -59,22 +58,26 @@ class Call:
         steps: PlainSteps,
         max_length: int,
         options: Options,
-        known: tuple[Method, CpuLayers] | None = None,
+        known: tuple[Method, Shortcuts] | None = None,
     ) -> None:
-        """`known` is ``(best, kernels)`` from a similar earlier call, if the model is unchanged."""
+        """`known` is ``(best, shortcuts)`` from a similar call on the unchanged model."""
         self.steps, self.max_length, self.options = steps, max_length, options
         self.model, self.prompts = steps.model, steps.text
         self.returns_cache = _transformers.is_user_cache(steps.cache) or (
             steps.config.return_dict_in_generate and not steps.uncached
         )
-        known = known or (method_for_model(steps, options.row_hooks), CpuLayers(self.model))
-        self.best, self.kernels = known
+        steps.max_length = max_length
+        # What holds for foreign code depends on each call's lengths.
+        if known is not None and known[1].verdict.is_stock:
+            self.best, steps.shortcuts = known
+        else:
+            self.best = method_for_model(steps, options.row_hooks)
         if self.best.name == "plain":
             # No drafts will be verified. Drop any head, which would still run the model's layers
             # and fire their hooks.
             self.options = options = replace(options, drafter=SuffixLookup())
         else:
-            steps.kernels = self.kernels
+            steps.takes_shortcuts, steps.attends = True, self.best.attention is TreeAttention
             if steps.uncached:
                 steps.add_cache()
         self.head = None
@@ -85,24 +88,25 @@ class Call:
             steps.layers = tuple(options.drafter.layers)
         self.watch, options.stats.method, options.stats.reason = Stopwatch(options.stats), "", ""
 
+    def prefill(self, part: range | None = None) -> Output:
+        """Reads the prompts, or a `part` of them before which all is cached."""
+        steps, may_repeat = self.steps, self.best.name == "tree"
+
+        def read() -> Output:
+            is_needed = may_repeat or _transformers.is_user_cache(steps.cache)
+            with undone_on_error(steps.cache if is_needed else None):
+                return (
+                    steps.prefill() if part is None else steps.prefill_part(part.start, part.stop)
+                )
+
+        # The caches that take trees can all be restored, so their prefill can be tried again.
+        return with_room(read) if may_repeat else read()
+
     def read_prompts(self) -> tuple[Output, Any]:
         """Runs the prefill. Returns its output and any head's earlier cache, for `end_prefill`."""
-        # The caches that take trees can all be restored, and so their prefill can be tried again.
-        cache, may_repeat = self.steps.cache, self.best.name == "tree"
-
-        def prefill() -> Output:
-            is_needed = may_repeat or _transformers.is_user_cache(cache)
-            with undone_on_error(cache if is_needed else None), self.attention():
-                return self.steps.prefill()
-
-        output = with_room(prefill) if may_repeat else prefill()
+        output = self.prefill()
         first = self.steps.cached_length() - self.prompts.shape[1]
         return output, self.head and recall(self.steps.cache, self.head, self.prompts, first)
-
-    def attention(self) -> AbstractContextManager[None]:
-        """Returns a context in which a prefill uses the same attention arithmetic as the trees."""
-        is_ours = self.kernels and self.best.attention is TreeAttention
-        return prompt_attention() if is_ours else nullcontext()
 
     def end_prefill(self, output: Output, memory: Any) -> None:
         steps, self.phase = self.steps, self._next_phase()
@@ -110,9 +114,12 @@ class Call:
         self._prefill = [Prefill(self.prompts, steps.mask, output, self.length, positions, memory)]
         self.watch.lap("prefill")
 
-    def take_prefill(self) -> Prefill:
-        """Returns the prefill and forgets it, as it may hold hidden states for the whole prompt."""
-        return self._prefill.pop()
+    def start(self, batch: Batch, slot: int, requests: list[Request]) -> None:
+        """Gives the requests their first tokens, once the slots from `slot` on have their cache."""
+        self.watch.lap("prefill")
+        batch.watch.restart()  # In an engine it is another call's.
+        # The prefill is then forgotten, as it may hold hidden states for the whole prompt.
+        batch.add(slot, requests, self._prefill.pop())
 
     def needs_lockstep(self) -> bool:
         """Whether all requests must advance by the same number of tokens in each step.
@@ -143,7 +150,7 @@ class Call:
         slots = Slots(workspace, size)
         target = self._target(slots, inputs, self.length, longest)
         drafts = drafts_for(options, slots, target)
-        sizing = partial(sizing_for, model, options, method, self.kernels, drafts)
+        sizing = partial(sizing_for, model, options, method, target, drafts)
         return Batch(
             target, slots, drafts, sizing, self.watch, closed=closed, agree=options.ranks.agree
         )
@@ -162,11 +169,10 @@ class Call:
                 steps.extend(self.prompts.new_tensor(padded(requests, pad))[:, read:-1])
                 self.phase = self._next_phase()
                 inputs, method = self._row_inputs(), self.phase.method
+                target = self._target(batch.slots, inputs, int(batch.slots.past[0]), longest)
                 batch.switch(
-                    self._target(batch.slots, inputs, int(batch.slots.past[0]), longest),
-                    partial(
-                        sizing_for, self.model, self.options, method, self.kernels, batch.drafts
-                    ),
+                    target,
+                    partial(sizing_for, self.model, self.options, method, target, batch.drafts),
                 )
                 yield from self._decode_phase(batch, requests, inputs, pad)
             if self.returns_cache and self.head is not None and steps.cache is not None:
@@ -180,17 +186,14 @@ class Call:
         target, past, is_caught_up = batch.target, batch.slots.past, False
         length = self.length if self._prefill else int(past[0])
         gives_cache_back = self.returns_cache or not self.phase.is_all_trees
-        loan: Any = target
-        if isinstance(target, TreeTarget) and inputs is not None:
-            loan = target.admit(slice(None), self.steps.cache, length, inputs)
-            target.shared_start = length if gives_cache_back else None
+        loan = target.admit(slice(None), self.steps.cache, length, inputs)
+        target.shared_start = length if gives_cache_back else None
         past[:], batch.committed[:] = length, length
         batch.planner.pause = min(UNBOUNDED, length + self.phase.tokens)
         try:
             loan.take()
             if self._prefill:
-                self.watch.lap("prefill")
-                batch.add(0, requests, self.take_prefill())
+                self.start(batch, 0, requests)
                 yield
                 batch.release()
             while batch.busy and past[0] < batch.planner.pause:
@@ -208,7 +211,7 @@ class Call:
                 loan.give_back(int(past.min()), is_caught_up=is_caught_up)
             raise
 
-    def _catch_up(self, batch: Batch, loan: Loan | ChainTarget, texts: list[list[int]]) -> None:
+    def _catch_up(self, batch: Batch, loan: Any, texts: list[list[int]]) -> None:
         """Makes the cache match plain decoding's: all new tokens but the last, with padding."""
         self.watch.restart()
         target, slots, goal = batch.target, batch.slots, self.length + len(texts[0]) - 1
@@ -232,14 +235,12 @@ class Call:
     def _row_inputs(self) -> RowInputs | None:
         return read_row_inputs(self.steps) if self.phase.method.name == "tree" else None
 
-    def _target(
-        self, slots: Slots, inputs: RowInputs | None, length: int, longest: int
-    ) -> TreeTarget | ChainTarget:
+    def _target(self, slots: Slots, inputs: RowInputs | None, length: int, longest: int) -> Target:
         steps, method = self.steps, self.phase.method
         if method.attention is None or inputs is None:
             return ChainTarget(steps, length, drafts=method.name == "chain")
-        return TreeTarget(
-            self.model,
+        return tree_target(
+            steps.shortcuts,
             method.attention,
             slots,
             steps.cache,

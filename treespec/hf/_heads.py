@@ -37,7 +37,6 @@ from treespec.heads._loading import (
 )
 from treespec.heads._mtp import Mtp
 from treespec.targets._attention import OwnAttention
-from treespec.targets._hooks import without_user_hooks
 from treespec.targets._models import Obstacle, text_config
 from treespec.targets._records import record_of
 from treespec.targets._wrappers import unwrapped
@@ -154,7 +153,6 @@ class HeadDrafter:
                 errors_prefixed_with(self._name),
                 torch.inference_mode(False),
                 torch.no_grad(),
-                without_user_hooks(model),
             ):
                 self._head, self._target = self._load(model), target
             self._head.trial.name = f"the head {self._name}"

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from treespec.targets._cpu import Prepacked
+from treespec.targets.cpu._operations import Prepacked
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 

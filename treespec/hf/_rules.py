@@ -12,6 +12,7 @@ from treespec.decode._drafts import real_tokens
 from treespec.decode._request import Group, Request, Rule, Sampling
 from treespec.hf._known_text import KnownText
 from treespec.targets._plain import PlainSteps
+from treespec.targets._stock import is_unchanged
 from treespec.targets._transformers import pad_token
 
 # Processors that keep no state between calls and treat each row of a batch on its own.
@@ -56,7 +57,7 @@ class Rules:
         self, processors: Any, criteria: Any, config: Any, seeds: list[int] | None
     ) -> None:
         def of_kind(kind: type) -> list[Any]:
-            return [each for each in criteria if type(each) is kind]
+            return [each for each in criteria if _stock_kind(each) is kind]
 
         lengths, ends = of_kind(hf.MaxLengthCriteria), of_kind(hf.EosTokenCriteria)
         # A caller's own criterion replaces the one from the options.
@@ -92,7 +93,7 @@ class Rules:
         rest, warpers, filters = self.processors, None, {}
         if self.rule != Rule.GREEDY:
             rest, warpers, filters = _split_off_filters(self.processors)
-        has_penalty_alone = list(map(type, rest)) == [hf.RepetitionPenaltyLogitsProcessor]
+        has_penalty_alone = list(map(_stock_kind, rest)) == [hf.RepetitionPenaltyLogitsProcessor]
         is_ordinary = not (
             together or self._keeps_scores_or_logits() or (rest and not has_penalty_alone)
         )
@@ -150,8 +151,8 @@ class Rules:
     def _can_skip_lockstep(self) -> bool:
         return (
             not self._keeps_scores_or_logits()
-            and all(type(each) in ROW_WISE for each in self.processors)
-            and all(type(each) is hf.StopStringCriteria for each in self.criteria)
+            and all(_stock_kind(each) in ROW_WISE for each in self.processors)
+            and all(_stock_kind(each) is hf.StopStringCriteria for each in self.criteria)
             and (self.pad is not None or not (self.criteria or self.end_tokens))
         )
 
@@ -165,6 +166,12 @@ class Rules:
             logits=() if self.keeps_logits else None,
             warpers=warpers if self.keeps_scores else None,
         )
+
+
+def _stock_kind(rule: Any) -> type | None:
+    """Returns the class of a processor or a criterion, or None if its code has been changed."""
+    kind = type(rule)
+    return kind if "__call__" in vars(kind) and is_unchanged(kind, "__call__") else None
 
 
 def new_generator(device: torch.device) -> torch.Generator:
@@ -210,7 +217,7 @@ def _split_off_filters(processors: Any) -> tuple[Any, Any, dict[str, Any]]:
     for kind, name in reversed(FILTERS.items()):
         last = processors[split - 1] if split else None
         if (
-            type(last) is kind
+            _stock_kind(last) is kind
             and 0 < getattr(last, name) < 2**31
             and getattr(last, "filter_value", -math.inf) == -math.inf
             and getattr(last, "min_tokens_to_keep", 1) == 1

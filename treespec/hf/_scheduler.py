@@ -21,12 +21,10 @@ from treespec.hf._jobs import Job, SharedPrefill, read_job
 from treespec.hf._options import check_names, read_options
 from treespec.hf._prefixes import Prefixes
 from treespec.targets._fingerprint import checksum, fingerprint
-from treespec.targets._models import device_of, position_limit
+from treespec.targets._models import device_of, position_limit, rope_switches
 from treespec.targets._row_inputs import read_row_inputs
-from treespec.targets._tree import TreeTarget
 from treespec.targets._wrappers import unwrapped
 from treespec.targets.exactness._method import can_chunk_prefill
-from treespec.targets.exactness._obstacles import rope_switches
 from treespec.targets.exactness._quantised import has_observers
 from treespec.targets.exactness._refusals import check_model
 
@@ -80,7 +78,7 @@ class Scheduler:
         self._current: tuple[Job, Generator[None]] | None = None
         self._batch: Batch | None = None
         self._setup: tuple[Any, ...] = (None,)  # what the batch was made for
-        # The last request's method and kernels, kept because they are slow to work out.
+        # The last request's method and shortcuts, kept because they are slow to work out.
         self._last_method: dict[Hashable, Any] = {}
         self._lease, self._lock, self._prefixes = ExitStack(), RLock(), Prefixes()
 
@@ -170,8 +168,8 @@ class Scheduler:
         shared, job.shared = job.shared, None
         kind = model, steps.mask is None, has_observers(self._model)
         call = Call(steps, job.rules.max_length, self._options, self._last_method.get(kind))
-        self._last_method = {kind: (call.best, call.kernels)}
-        can_share = not self._options.has_users_batch_drafter
+        self._last_method = {kind: (call.best, steps.shortcuts)}
+        can_share = not self._options.has_users_batch_drafter and steps.checked.start == 0
         in_parts = can_share and can_chunk_prefill(call.steps, call.best, job.rules.max_length)
         weights = self._checksum(self._model) if in_parts and job.cache_key is not None else None
         if shared is not None and shared.steps is not None and shared.output is not None:
@@ -205,12 +203,11 @@ class Scheduler:
                 )
                 self._setup = setup
             slot, target = self._prefixes.best_slot(job, self._free_slots()), self._batch.target
-            assert isinstance(target, TreeTarget)
             loan = target.admit(slice(slot, slot + 1), call.steps.cache, call.length, inputs)
             self._prefixes.put(slot, job, loan, weights)
-            self._batch.watch.restart()
+            call.watch.restart()
             loan.take()
-            self._batch.add(slot, [job.request], call.take_prefill())
+            call.start(self._batch, slot, [job.request])
         except BaseException as error:
             job.request.end("error", error)
             self._fail_batch(error)
@@ -234,8 +231,7 @@ class Scheduler:
                 yield
                 call.watch.restart()
             end = min(length, max(start + self._chunk, job.media_end))
-            with call.attention():
-                outputs.append(steps.prefill_part(start, end))
+            outputs.append(call.prefill(range(start, end)))
             self._tokens_to_read, start = self._tokens_to_read - (end - start), end
         states = zip(*(each.hidden_states for each in outputs), strict=True)
         return Output(outputs[-1].logits, tuple(torch.cat(s, 1) for s in states)), memory

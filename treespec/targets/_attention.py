@@ -6,14 +6,13 @@ or its config, so other threads can use the model meanwhile.
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from threading import local
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from transformers import Cache, DynamicLayer
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers import AttentionInterface, Cache, DynamicLayer
 
 from treespec.core._tree import Tree
 from treespec.cpu import _kernels
@@ -22,7 +21,9 @@ from treespec.decode._rows import Rows
 from treespec.ops._backends import attend
 from treespec.ops._layout import Layout, Scoring
 from treespec.targets._kv import Buffers, KeyValues, LayerGroup
-from treespec.targets.recurrent._swapping import select_state
+from treespec.targets._transformers import attention_name, with_attention
+from treespec.targets._twin import Change
+from treespec.targets.recurrent._passes import select_state
 
 # Takes a layer's index and its ``[B, H, N, D]`` queries, keys and values. Returns ``[B, N, H, D]``.
 Attend = Callable[[int, Tensor, Tensor, Tensor, Scoring], Tensor]
@@ -56,7 +57,7 @@ class Attention(Cache):
         return self.length
 
     def has_previous_state(self, layer_idx: Any = None, state_idx: Any = None) -> bool:
-        """Always False, so recurrent layers take their prefill path (`recurrent/_swapping.py`)."""
+        """Always False, so recurrent layers take their prefill path (`recurrent/_passes.py`)."""
         return False
 
     def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> None:
@@ -197,57 +198,38 @@ class _PlaceholderLayer(DynamicLayer):
 
 class _Thread(local):
     attend: Attend | None = None
-    # The replacement for transformers' attention functions. Compiled code depends on this field
-    # alone, so `attend` can change without a recompilation.
-    stand_in: Callable[..., Any] | None = None
 
 
 _thread = _Thread()
 
 
 @contextmanager
-def standing_in(function: Callable[..., Any], attend: Attend | None = None) -> Iterator[None]:
-    """Makes layers call `function` for their attention, in this thread only.
-
-    `function` receives the layer's original attention function, whether that is the eager one, and
-    then the original function's arguments.
-    """
-    _intercept_attention()
-    outer = _thread.attend, _thread.stand_in
-    try:
-        _thread.attend, _thread.stand_in = attend, function
-        yield
-    finally:
-        _thread.attend, _thread.stand_in = outer
-
-
-@contextmanager
 def intercepted(attend: Attend, dtype: torch.dtype, device: torch.device) -> Iterator[Tensor]:
-    """Yields a marker mask. In this thread, a layer that gets it attends through `attend`."""
-    with standing_in(_attention_function, attend):
+    """Yields a marker mask. A twin's layer that gets it in this thread attends through `attend`."""
+    outer, _thread.attend = _thread.attend, attend
+    try:
         # The mask has no key columns, so a layer that computes attention by itself fails loudly.
         yield torch.empty(1, 1, 1, 0, dtype=dtype, device=device)
+    finally:
+        _thread.attend = outer
 
 
-@cache
-def _intercept_attention() -> None:
-    """Patches transformers' lookup of attention functions, once for the process.
+def with_tree_attention() -> Change:
+    """Changes a twin's layers to look their attention up under a name of ours."""
+    copies: dict[int, Any] = {}
 
-    Outside treespec's passes, and in other threads, the lookup returns what it would unpatched.
-    """
-    find = ALL_ATTENTION_FUNCTIONS.get_interface
+    def change(module: Any) -> dict[str, Any]:
+        if not vars(module).keys() >= {"layer_idx", "config"}:
+            return {}
+        if id(config := module.config) not in copies:
+            name = f"treespec_{'sdpa' if attention_name(config) == 'sdpa' else 'eager'}"
+            copies[id(config)] = with_attention(config, name)
+        return {"config": copies[id(config)]}
 
-    def get_interface(attn_implementation: str, default: Callable[..., Any]) -> Callable[..., Any]:
-        function = find(attn_implementation, default)
-        if _thread.stand_in is None:
-            return function
-        return partial(_thread.stand_in, function, attn_implementation == "eager")
-
-    ALL_ATTENTION_FUNCTIONS.get_interface = get_interface  # type: ignore[method-assign]
+    return change
 
 
 def _attention_function(
-    replaced: Callable[..., Any],
     is_eager: bool,
     module: Any,
     query: Tensor,
@@ -256,52 +238,18 @@ def _attention_function(
     attention_mask: Tensor | None,
     **options: Any,
 ) -> Any:
-    if attention_mask is None or attention_mask.shape[-1]:
-        return replaced(module, query, key, value, attention_mask, **options)
+    if attention_mask is None or attention_mask.shape[-1] or _thread.attend is None:
+        raise ValueError("tree attention takes no mask but its own")
     if options.get("position_bias") is not None:
         raise ValueError("tree attention takes no position bias")
-    run = _opaque_attend if torch.compiler.is_compiling() else _attend
-    return run(module.layer_idx, query, key, value, *scoring_of(query, is_eager, options)), None
+    scale = query.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"]
+    # transformers' sdpa function applies neither a softcap nor sinks.
+    extras = (options.get("softcap"), options.get("s_aux")) if is_eager else (None, None)
+    return _thread.attend(module.layer_idx, query, key, value, Scoring(scale, *extras)), None
 
 
-def scoring_of(query: Tensor, is_eager: bool, options: dict[str, Any]) -> Scoring:
-    """Reads a `Scoring` from an attention function's keywords.
-
-    transformers' sdpa function ignores the softcap and the sinks, so they count only for eager.
-    """
-    scale = options.get("scaling") or query.shape[-1] ** -0.5
-    if not is_eager:
-        return Scoring(scale, None, None)
-    return Scoring(scale, options.get("softcap"), options.get("s_aux"))
-
-
-def _attend(
-    layer: int,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    scale: float,
-    softcap: float | None,
-    sinks: Tensor | None,
-) -> Tensor:
-    assert _thread.attend is not None
-    return _thread.attend(layer, query, key, value, Scoring(scale, softcap, sinks))
-
-
-# As a custom op, attention hides the KV buffers from torch.compile, which then need not recompile
-# when they move. The compiler's own CUDA graphs would freeze the buffers' addresses, so the op is
-# tagged as unsafe for them. torch has that tag from 2.8 on.
-_unsafe = getattr(torch.Tag, "cudagraph_unsafe", None)
-_tags: dict[str, Any] = {} if _unsafe is None else {"tags": (_unsafe,)}
-_opaque_attend = torch.library.custom_op(
-    "treespec::_attend_in_pass", _attend, mutates_args=(), **_tags
-)
-
-
-@_opaque_attend.register_fake
-def _(layer: int, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
-    batch, heads, rows, _ = query.shape
-    return query.new_empty(batch, rows, heads, value.shape[-1])
+AttentionInterface.register("treespec_sdpa", partial(_attention_function, False))
+AttentionInterface.register("treespec_eager", partial(_attention_function, True))
 
 
 def _by_row(states: Tensor) -> Tensor:

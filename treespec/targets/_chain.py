@@ -32,7 +32,7 @@ class ChainTarget:
     Rejected rows stay in the cache until the loop next needs the cache.
     """
 
-    branching = packs = False
+    branching = packs = rows_are_independent = False
 
     def __init__(self, steps: PlainSteps, length: int, *, drafts: bool) -> None:
         """`length` is the loop's count of the cached tokens."""
@@ -45,9 +45,13 @@ class ChainTarget:
         is_sparse = not all(map(is_plain, self.layers))
         self.group_sizes = group_sizes(text_config(steps.model)) if is_sparse else []
         self.activations = activation_settings(steps.model) if drafts else []
+        self.shared_start: int | None = None  # It matters only where each slot has its own cache.
         self._last_tokens: Tensor | None = None  # those of the last pass, until `discard`
         self._grown_layers: list[Any] = []  # the cache layers that the last pass added to
         self._snapshot: Snapshot | None = None  # a caller's cache, before the last pass
+
+    def admit(self, indices: slice, source: Any, length: int, inputs: Any) -> "ChainTarget":
+        return self
 
     def take(self) -> None:
         for layer in self.layers:

@@ -9,6 +9,7 @@ from torch.nn.modules import module as torch_module
 
 from treespec.targets import _transformers
 from treespec.targets._models import device_of
+from treespec.targets._verdict import verdict_on
 
 SCALARS = bool, int, float, str
 
@@ -16,22 +17,31 @@ SCALARS = bool, int, float, str
 def fingerprint(model: Any) -> Hashable:
     """Returns a key for everything that decides which kernels a pass runs, on which addresses.
 
-    It covers the model's modules, their settings and hooks, the active adapters, and each weight's
-    address. The weights' values are left to `checksum`.
+    It covers the model's modules, their code, settings and hooks, the active adapters, and each
+    weight's address. The weights' values are left to `checksum`.
     """
     kind = device_of(model).type if hasattr(model, "device") else "cpu"
     parts: list[Any] = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)]
     parts += *torch_module._global_forward_pre_hooks, None, *torch_module._global_forward_hooks
-    if hasattr(model, "config"):
-        parts.append(repr(vars(model.config.get_text_config(decoder=True))))
+    parts += settings_of(model), verdict_on(model).key
     for module in model.modules():
         attributes = vars(module)
         hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
         parts += type(module), id(attributes.get("forward"))
         parts += [id(each) for each in hooks if not _transformers.captures_outputs(each)]
-        parts += [repr(each) for name, each in attributes.items() if _is_setting(name, each)]
         tensors = *module._parameters.values(), *module._buffers.values()
         parts += [(_address(t), t.dtype, t.shape) for t in tensors if t is not None]
+    return tuple(parts)
+
+
+def settings_of(model: Any) -> Hashable:
+    """Returns a key for the model's config, and for its modules' plain attributes."""
+    parts: list[Any] = []
+    if hasattr(model, "config"):
+        parts.append(repr(vars(model.config.get_text_config(decoder=True))))
+    for module in model.modules():
+        parts.append(None)
+        parts += [repr(each) for name, each in vars(module).items() if _is_setting(name, each)]
     return tuple(parts)
 
 

@@ -85,3 +85,19 @@ def expert_capacity(model: Any) -> int:
             UNBOUNDED if config.moe_eval_capacity_token_fraction >= 1 and not model.training else 1
         )
     return max(1, getattr(config, "expert_capacity", None) or UNBOUNDED)
+
+
+def rope_switches(model: Any) -> list[tuple[str, int]]:
+    """Returns (RoPE type, position) for each rotary embedding whose frequencies change mid-text.
+
+    Such frequencies depend on the largest position in a pass, which drafts increase. Long RoPE
+    changes once, at that position. Dynamic RoPE changes at every position from there on.
+    """
+    parameters = getattr(text_config(model), "rope_parameters", None) or {}
+    switches, limit = [], position_limit(model)
+    for rope in [parameters, *(each for each in parameters.values() if isinstance(each, dict))]:
+        if "dynamic" in (kind := rope.get("rope_type", "")):
+            switches.append((kind, limit))
+        elif kind == "longrope":
+            switches.append((kind, rope.get("original_max_position_embeddings", limit)))
+    return switches

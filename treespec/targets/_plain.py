@@ -1,8 +1,8 @@
 """A call's text, cache and other inputs, advanced exactly as transformers' own loop does it."""
 
 import copy
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,10 +10,11 @@ from torch import Tensor
 from transformers import Cache, DynamicCache, DynamicLayer, EncoderDecoderCache
 
 from treespec.decode._devices import wait_for
-from treespec.decode._protocols import Output
+from treespec.decode._protocols import UNBOUNDED, Output
 from treespec.targets import _transformers
 from treespec.targets._cache import cache_layers, new_cache
 from treespec.targets._models import PER_TOKEN
+from treespec.targets._shortcuts import Shortcuts
 
 
 class PlainSteps:
@@ -36,9 +37,15 @@ class PlainSteps:
         self.is_encoder_decoder: bool = model.config.is_encoder_decoder
         self.prefix = "decoder_" if self.is_encoder_decoder else ""  # of its inputs' names
         self.uncached = not inputs.get("use_cache", True)  # The caller asked for no cache.
-        # Returns the context in which each pass runs. The default leaves the model's layers alone.
-        self.kernels: Callable[[], AbstractContextManager[None]] = nullcontext
+        self.max_length = UNBOUNDED  # of the text, at the end of the call
+        self.checked = range(UNBOUNDED)  # the lengths at which drafts are known to be exact
+        # Whether passes use the `shortcuts`, and whether those may stand in for attention too.
+        self.takes_shortcuts = self.attends = False
         self._outputs: Any = None  # of the last pass
+
+    @cached_property
+    def shortcuts(self) -> Shortcuts:
+        return Shortcuts(self.model)
 
     @property
     def cache(self) -> Any:
@@ -94,13 +101,12 @@ class PlainSteps:
     def prefill(self) -> Output:
         inputs, passes = self.inputs | _transformers.hidden_state_options(self.layers), []
 
-        def note(outputs: Any) -> None:
-            passes.append(self._hidden_states(outputs))
+        def run(given: dict[str, Any]) -> Any:
+            passes.append(self._hidden_states(outputs := self._forward(given)))
+            return outputs
 
-        watch = note if self.layers and self.config.prefill_chunk_size else None
-        with self.kernels():
-            outputs = _transformers.prefill(self.model, self.text, self.config, inputs, watch)
-        chunks = zip(*passes or [self._hidden_states(outputs)], strict=True)
+        outputs = _transformers.prefill(self.model, self.text, self.config, inputs, run)
+        chunks = zip(*passes, strict=True)
         states = tuple(torch.cat(each, 1) if each[1:] else each[0] for each in chunks)
         self._store_outputs(outputs)
         wait_for(outputs.logits.device)
@@ -121,8 +127,7 @@ class PlainSteps:
             is_first_iteration=not start,
             **inputs,
         )
-        with self.kernels():
-            outputs = self.model(**inputs, return_dict=True)
+        outputs = self._forward(inputs | {"return_dict": True})
         states = tuple(self._hidden_states(outputs))
         self._store_outputs(outputs)
         return Output(outputs.logits[:, -1:], states)
@@ -137,8 +142,7 @@ class PlainSteps:
         if count > 1 and "logits_to_keep" in inputs:
             inputs["logits_to_keep"] = count
         inputs |= _transformers.hidden_state_options(self.layers)
-        with self.kernels():
-            outputs = self.model(**inputs, return_dict=True)
+        outputs = self._forward(inputs | {"return_dict": True})
         states = tuple(each[:, -count:] for each in self._hidden_states(outputs))
         self._store_outputs(outputs)
         return outputs.logits[:, -count:], states
@@ -163,6 +167,20 @@ class PlainSteps:
         tokens = found.get(self.prefix + "input_ids")
         is_one_token = tokens is not None and tokens.shape == (batch, 1)
         return found, is_one_token and cache is not None and found.get(self.keyword) is cache
+
+    def _forward(self, inputs: dict[str, Any]) -> Any:
+        if not self.takes_shortcuts:
+            return self.model(**inputs)
+        tokens, mask = inputs.get("input_ids"), self.mask
+        if self.attends and getattr(self.cache, "is_compileable", False) and tokens is not None:
+            # transformers makes a square mask for a static cache, which a whole pass cannot take.
+            # The model makes the same one again, if it is given the call's.
+            length = int(self.cache.get_seq_length()) + tokens.shape[1]
+            if self.shortcuts.cpu_model and (
+                mask is None or (mask.ndim == 2 and mask.shape[1] >= length)
+            ):
+                inputs = inputs | {"attention_mask": None if mask is None else mask[:, :length]}
+        return self.shortcuts.forward(inputs, self.layers, attends=self.attends)
 
     def _extended(self, tokens: Tensor) -> tuple[Tensor, dict[str, Any]]:
         inputs = dict(self.inputs)

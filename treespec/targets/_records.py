@@ -16,8 +16,8 @@ class Record:
     # The step sizes that have run eagerly on an accelerator, and whose kernels are therefore
     # loaded.
     sizes_met: set[tuple[int, int]] = field(default_factory=set)
-    # The result of each probe, keyed by its setup: what went wrong, or "" if it passed.
-    probe_results: dict[Any, str] = field(default_factory=dict)
+    # The result of each probe, keyed by its setup.
+    probe_results: dict[Any, Any] = field(default_factory=dict)
     # The reasons for decoding without drafts that the user has already been warned of.
     warned: set[str] = field(default_factory=set)
     # The kinds of drafter with which graphs have failed.

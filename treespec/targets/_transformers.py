@@ -1,19 +1,29 @@
 """Every private name of transformers that treespec uses, and what differs between its versions."""
 
+import copy
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from typing import Any
 
 from torch import Tensor
-from transformers import GenerationMixin
+from transformers import GenerationMixin, PreTrainedModel
 from transformers.generation.utils import ALL_CACHE_NAMES, GenerateDecoderOnlyOutput
 from transformers.utils import output_capturing
+
+from treespec.targets._stock import is_unchanged
 
 _OUTPUT_FIELDS = {each.name for each in fields(GenerateDecoderOnlyOutput)}
 CACHE = "cache" if "cache" in _OUTPUT_FIELDS else "past_key_values"  # renamed in 5.24
 # transformers sets this attribute on a model that is asked for hidden states for the first time.
 HOOKS_INSTALLED = "_output_capturing_hooks_installed"
+# The methods of a model that plain decoding calls between two passes.
+BETWEEN_PASSES = "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"
+# The files of the decorators and helpers that a model's `forward` runs through.
+HELPERS = [
+    f"transformers.{name}"
+    for name in ("modeling_rope_utils", "pytorch_utils", "utils.generic", "utils.output_capturing")
+]
 
 
 def cache_keyword(model: Any) -> str:
@@ -50,6 +60,28 @@ def attention_name(config: Any) -> str:
     return str(config._attn_implementation)
 
 
+def implementations(config: Any) -> tuple[str, str]:
+    """Returns the names under which a module looks up its attention, and its experts' code."""
+    names = "_attn_implementation", "_experts_implementation"
+    attention, experts = (str(getattr(config, name, None)) for name in names)
+    return attention, experts
+
+
+def with_attention(config: Any, name: str) -> Any:
+    """Returns a shallow copy of a config that names another attention. Its parts do not change."""
+    other = copy.copy(config)
+    other._attn_implementation_internal = name
+    return other
+
+
+def has_plain_experts(experts: Any) -> bool:
+    unusual = "has_bias", "is_transposed", "has_post_expert_norm", "_is_expert_parallel"
+    usual = "has_gate", "is_concatenated"
+    return not any(getattr(experts, each, False) for each in unusual) and all(
+        getattr(experts, each, True) for each in usual
+    )
+
+
 def use_sdpa(config: Any) -> None:
     config._attn_implementation = "sdpa"
 
@@ -63,7 +95,8 @@ def last_logits_only(model: Any) -> dict[str, int]:
 
 
 def has_own_loop(model: Any) -> bool:
-    return type(model)._sample is not GenerationMixin._sample
+    is_stock = type(model)._sample is GenerationMixin._sample
+    return not (is_stock and is_unchanged(GenerationMixin, "_sample"))
 
 
 def has_own_update(model: Any) -> bool:
@@ -111,33 +144,24 @@ def is_user_cache(cache: Any) -> bool:
 
 
 def prefill(
-    model: Any,
-    input_ids: Tensor,
-    config: Any,
-    inputs: dict[str, Any],
-    on_pass: Callable[[Any], None] | None = None,
+    model: Any, input_ids: Tensor, config: Any, inputs: dict[str, Any], run: Callable[..., Any]
 ) -> Any:
-    """Runs the model's own prefill, and returns the outputs of its last forward pass.
+    """Runs the model's own prefill with `run` as its forward pass, of which chunks make several.
 
-    `on_pass` is called with the outputs of every pass, of which a chunked prefill has several.
+    Returns the outputs of the last.
     """
-    if on_pass is None:
-        return model._prefill(input_ids, config, inputs)
-    return type(model)._prefill(_ModelProxy(model, on_pass), input_ids, config, inputs)
+    return type(model)._prefill(_ModelProxy(model, run), input_ids, config, inputs)
 
 
 class _ModelProxy:
-    """Calls a model and reports its outputs. A forward hook would also fire in other threads."""
-
-    def __init__(self, model: Any, on_pass: Callable[[Any], None]) -> None:
-        self._model, self._on_pass = model, on_pass
+    def __init__(self, model: Any, run: Callable[..., Any]) -> None:
+        self._model, self._run = model, run
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
 
     def __call__(self, **inputs: Any) -> Any:
-        self._on_pass(outputs := self._model(**inputs))
-        return outputs
+        return self._run(inputs)
 
     def get_compiled_call(self, config: Any) -> Any:
         return self
@@ -162,6 +186,13 @@ def record_past(layer: Any, states: int) -> None:
         activate(**{"recurrent_states_to_keep": states} if takes_count else {})
 
 
+def count_as_read(cache: Any, tokens: int) -> None:
+    """Adds to the recurrent layers' own count of tokens, in the versions that keep one."""
+    for layer in cache.layers:
+        if hasattr(layer, "cumulative_length_linear"):
+            layer.cumulative_length_linear += tokens
+
+
 def dropped_arguments() -> dict[str, Any]:
     """Returns the arguments that `generate` does not pass on to a `custom_generate` function.
 
@@ -184,6 +215,20 @@ def recomputes_activations(model: Any) -> bool:
     """Whether gradient checkpointing is on. Newer versions call it activation checkpointing."""
     is_newer = hasattr(type(model), "is_activation_checkpointing")
     return bool(model.is_activation_checkpointing if is_newer else model.is_gradient_checkpointing)
+
+
+def install_output_hooks(model: Any, *, wanted: bool) -> None:
+    """Installs the hooks that collect hidden states, if they are `wanted` or the config wants them.
+
+    transformers does so on first use, and notes it on the module. A twin shares the hooks but not
+    the note, so they would be installed twice.
+    """
+    parts = [each for each in model.modules() if isinstance(each, PreTrainedModel)]
+    for part in parts:
+        asks = any(v is True for k, v in vars(part.config).items() if "output_" in k)
+        is_innermost = sum(isinstance(each, PreTrainedModel) for each in part.modules()) == 1
+        if (wanted or asks) and part._can_record_outputs and is_innermost:
+            output_capturing.maybe_install_capturing_hooks(part)
 
 
 def captures_outputs(hook: Any) -> bool:

@@ -18,12 +18,12 @@ from treespec.decode._slots import Slots
 from treespec.targets import _transformers
 from treespec.targets._attention import Attention
 from treespec.targets._cache import Loan, key_values_like
-from treespec.targets._cpu import CpuLayers
 from treespec.targets._hooks import activated_on_every_row, activation_settings
-from treespec.targets._models import device_of, packages, position_limit, text_config
+from treespec.targets._models import device_of, position_limit, text_config
 from treespec.targets._row_inputs import RowInputs, takes_positions
+from treespec.targets._shortcuts import Shortcuts
+from treespec.targets.recurrent._passes import recurrent_pass
 from treespec.targets.recurrent._states import states_like
-from treespec.targets.recurrent._swapping import recurrent_pass, swappable
 
 
 class TreeTarget:
@@ -33,7 +33,7 @@ class TreeTarget:
 
     def __init__(
         self,
-        model: Any,
+        shortcuts: Shortcuts,
         attention: type[Attention],
         slots: Slots,
         source: Any,
@@ -49,37 +49,43 @@ class TreeTarget:
         `dtype` is the dtype that the model computes in. No text will have more than `longest`
         tokens.
         """
+        model: Any = shortcuts.model
         self.model, self.layers, self.device = model, layers, device_of(model)
         self.workspace, self.name, batch = slots.workspace, name, len(slots)
         self.cache = key_values_like(model, source, self.workspace, name, batch)
         self.recurrent = states_like(source, self.workspace, name, batch)
         self.max_tokens = longest + MAX_TREE_WIDTH
         self.attention = attention(self.cache, dtype or model.dtype)
-        self.packs, self.kernels = attention.packs, CpuLayers(model)
+        self.packs = attention.packs
         self.attention.sources = _kv_sharing_sources(model, list(self.cache.places))
         self.vocabulary: int = model.get_input_embeddings().weight.shape[0]
         self.limit = position_limit(model)
         self._shifts = np.zeros((*inputs.shifts.shape[:-1], batch), np.int64)
         self._by_request = {each: np.zeros(batch, np.int64) for each in inputs.by_request}
-        self.options = inputs.constants | _transformers.hidden_state_options(layers)
-        self.options |= {_transformers.cache_keyword(model): self.attention}
-        self.takes_positions, self.activations = takes_positions(model), activation_settings(model)
-        self.scales_by_slot = any(
-            getattr(each, "attn_temperature_tuning", False) for each in model.modules()
-        )
-        self.functions = swappable(packages(model)) if self.recurrent else []
-        self.is_plain = all(type(p) is Parameter and not p.is_meta for p in model.parameters())
+        self._prepare_model(shortcuts, inputs)
         self.reported_length = 0  # the cache length that the model gets from `get_seq_length`
         # The prompts' length, if the slots will be handed back as one transformers cache. The slots
         # may then be rolled back to the shortest text, or to the prompts if the model has recurrent
         # states, so sliding windows must keep the keys for that.
         self.shared_start: int | None = None
 
-    def admit(self, indices: slice, source: Any, length: int, inputs: RowInputs) -> Loan:
-        """Assigns those slots to requests whose first `length` tokens are cached in `source`.
+    def _prepare_model(self, shortcuts: Shortcuts, inputs: RowInputs) -> None:
+        model, self.operations = self.model, shortcuts.operations
+        self.options = inputs.constants | _transformers.hidden_state_options(self.layers)
+        self.options |= {_transformers.cache_keyword(model): self.attention}
+        self.takes_positions, self.activations = takes_positions(model), activation_settings(model)
+        self.scales_by_slot = any(
+            getattr(each, "attn_temperature_tuning", False) for each in model.modules()
+        )
+        self.is_plain = all(type(p) is Parameter and not p.is_meta for p in model.parameters())
+        self.forward = shortcuts.for_trees(
+            self.layers, attends=self.packs, is_recurrent=bool(self.recurrent)
+        )
+        # Whether no bit of a row's logits depends on the other rows of its pass.
+        self.rows_are_independent = self.packs and shortcuts.has_independent_rows()
 
-        Returns the `Loan` of that cache. Nothing is copied from it until the caller calls `take`.
-        """
+    def admit(self, indices: slice, source: Any, length: int, inputs: RowInputs | None) -> Loan:
+        assert inputs is not None
         self._shifts[..., indices] = inputs.shifts.cpu().numpy()
         self.shifts = self.workspace.upload((self.name, "shifts"), self._shifts)
         self._largest_shifts = self._shifts.reshape(-1, self._shifts.shape[-1]).max(0)
@@ -116,18 +122,14 @@ class TreeTarget:
 
     def verify(self, tree: Tree, state: State, rows: int) -> Output:
         layout = Rows(tree.sizes * (state.remaining > 0), tree.width, rows)
-        # No row goes past the last position of plain decoding, which the model may not have.
-        slots = state.past[:, None] + tree.depths.minimum(state.remaining[:, None] - 1)
-        inputs = {"input_ids": tree.tokens}
+        slots, inputs = self._slots_of(tree, state), {"input_ids": tree.tokens}
         inputs |= {name: each[:, None].expand_as(slots) for name, each in self.by_request.items()}
         if self.takes_positions:
             inputs["position_ids"] = (slots + self.shifts[..., None]).clamp_(min=0)
         inputs = {name: self._as_model_input(each, layout) for name, each in inputs.items()}
         self.attention.length = self._length_to_report(slots, layout, state)
         recurrence = (
-            recurrent_pass(self.functions, self.recurrent, tree, layout)
-            if self.recurrent
-            else nullcontext()
+            recurrent_pass(self.recurrent, tree, layout) if self.recurrent else nullcontext()
         )
         attention = self.attention.during(tree, layout, state.past)
         adapters = activated_on_every_row(self.activations)
@@ -135,12 +137,16 @@ class TreeTarget:
         mode = (
             torch.inference_mode if self.is_plain and not self.workspace.captured else nullcontext
         )
-        with attention as mask, mode(), recurrence as commit_states, adapters, self.kernels():
-            outputs = self.model(
+        with attention as mask, mode(), recurrence as commit_states, adapters, self.operations():
+            outputs = self.forward(
                 **inputs, **self.options, attention_mask=mask, use_cache=True, return_dict=True
             )
         hidden_states = tuple(outputs.hidden_states[at].flatten(0, 1) for at in self.layers)
         return Output(outputs.logits.flatten(0, 1), hidden_states, layout, commit_states)
+
+    def _slots_of(self, tree: Tree, state: State) -> Tensor:
+        """No row goes past the last position of plain decoding, which the model may not have."""
+        return state.past[:, None] + torch.minimum(tree.depths, state.remaining[:, None] - 1)
 
     def _as_model_input(self, values: Tensor, layout: Rows) -> Tensor:
         """Lays ``[..., B, N]`` values out for the model: as one sequence, if rows are packed."""

@@ -4,6 +4,8 @@ from typing import Any
 
 from transformers import GenerationMixin
 
+from treespec.targets._stock import is_own
+
 
 def unwrapped(model: Any) -> Any:
     """Returns the inner model, to which torch.compile's and PEFT's wrappers delegate `generate`."""
@@ -14,4 +16,5 @@ def unwrapped(model: Any) -> Any:
 def has_own_inputs(model: Any) -> bool:
     """Whether the model, or a wrapper of it, overrides `prepare_inputs_for_generation`."""
     prepare = model.prepare_inputs_for_generation
-    return getattr(prepare, "__func__", None) is not GenerationMixin.prepare_inputs_for_generation
+    stock = GenerationMixin.prepare_inputs_for_generation
+    return getattr(prepare, "__func__", None) is not stock or not is_own(stock)

@@ -1,11 +1,13 @@
 """Running a model in float32, whatever its own dtype, so that rounding cannot hide a fault.
 
-A weight is converted when an operation reads it, so the model is neither changed nor copied.
+A weight is converted when an operation reads it, so the model is neither changed nor copied. A
+large matrix need not be read at all: with a narrow random one in its place, the model keeps its
+architecture and its settings, and takes the time of a small one.
 """
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -15,35 +17,44 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 from treespec.targets._models import device_of, uses_tf32
-from treespec.targets._swapping import Place, swapped
+from treespec.targets._twin import Module, twin
 from treespec.targets.exactness._quantised import quantised_layers
 
 aten = torch.ops.aten
 HALF = torch.float16, torch.bfloat16
 PIECE = 2**20  # elements of a matrix that are converted at a time
-RANK = 64  # of the random linear map that replaces a quantised layer
+RANK = 64  # of the random linear map that replaces a large matrix or a quantised layer
+LARGE = 2**17  # elements of a matrix
+
+
+def without_quantisation(model: Module) -> Module:
+    """Returns a twin with random linear maps for the quantised layers, which round their inputs."""
+    quantised = set(quantised_layers(model).values())
+
+    def forward(layer: Any, rows: Tensor, *_: Any, **__: Any) -> Tensor:
+        return _random_map(rows, layer.out_features)
+
+    return twin(model, lambda module: {"forward": forward} if module in quantised else {})
 
 
 @contextmanager
-def in_float32(model: Any) -> Iterator[None]:
-    """Makes this thread run the model in float32.
-
-    A quantised layer rounds its inputs, so a low-rank random linear map replaces it.
-    """
-    device, quantised = device_of(model), set(quantised_layers(model).values())
-    owners = {next(k for k in type(each).__mro__ if "forward" in vars(k)) for each in quantised}
-    stand_in = partial(_random_map, quantised, {})
+def in_float32(model: Any, *, narrows: bool) -> Iterator[None]:
+    """Makes this thread run the model in float32. If it `narrows`, large matrices are not read."""
+    device, weights = device_of(model), list(model.parameters())
+    narrows = narrows and any(each.numel() > LARGE for each in weights)
     with ExitStack() as stack:
-        stack.enter_context(swapped({Place(kind, "forward"): stand_in for kind in owners}))
         if torch.is_autocast_enabled(device.type):
             stack.enter_context(torch.autocast(device.type, enabled=False))
-        if any(each.dtype in HALF for each in model.parameters()) or uses_tf32(device):
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(_Widening())  # type: ignore[no-untyped-call]
+        if narrows or any(each.dtype in HALF for each in weights) or uses_tf32(device):
+            stack.enter_context(_Widening(narrows))
         yield
 
 
 class _Widening(TorchDispatchMode):
+    def __init__(self, narrows: bool) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.narrows = narrows
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         # In inference mode, composite operations such as `linear` and `to` arrive undecomposed.
@@ -55,11 +66,25 @@ class _Widening(TorchDispatchMode):
         if op in (aten.embedding.default, aten.index.Tensor, aten.index_select.default):
             return _widened(op(*args, **kwargs))
         if op is aten.mm.default:
-            return _product(*args)
+            return self._product(*args)
         if op is aten.addmm.default and not kwargs:
-            return _product(*args[1:]) + _widened(args[0])
+            return self._product(*args[1:]) + _widened(args[0])
+        # The matrices of experts. A `bmm` of attention has no operand in half precision here.
+        is_experts = op.__name__.startswith("_grouped_mm") or (
+            op is aten.bmm.default and args[1].dtype in HALF
+        )
+        if is_experts and self._is_large(args[1]):
+            return _random_map(args[0], args[1].shape[-1])
         written = args[:1] if op._schema.is_mutable else ()
         return op(*written, *tree_map(_widened, args[len(written) :]), **tree_map(_widened, kwargs))
+
+    def _is_large(self, matrix: Tensor) -> bool:
+        is_plain = type(matrix) in (Tensor, torch.nn.Parameter)
+        return self.narrows and is_plain and matrix.shape[-2:].numel() > LARGE
+
+    def _product(self, rows: Tensor, matrix: Tensor) -> Tensor:
+        is_large = self._is_large(matrix) and min(matrix.shape) > RANK
+        return _random_map(rows, matrix.shape[1]) if is_large else _product(rows, matrix)
 
 
 def _widened(value: Any) -> Any:
@@ -79,21 +104,19 @@ def _product(rows: Tensor, matrix: Tensor) -> Tensor:
     )
 
 
-def _random_map(
-    layers: set[Any],
-    factors: dict[int, Tensor],
-    replaced: Any,
-    layer: Any,
-    *inputs: Any,
-    **options: Any,
-) -> Any:
-    if layer not in layers:
-        return replaced(layer, *inputs, **options)
-    for size in {layer.in_features, layer.out_features} - factors.keys():
-        values = np.random.default_rng(size).standard_normal((size, RANK), np.float32)
-        factors[size] = torch.from_numpy(values)
-    down, up = (factors[n].to(inputs[0].device) for n in (layer.in_features, layer.out_features))
-    # The roll keeps a square layer's matrix from being symmetric. The gain is below 1, so that
-    # errors do not grow from layer to layer.
-    narrow = (inputs[0].float() @ down).roll(1, -1)
-    return narrow @ up.T * (0.5 / (layer.in_features * RANK) ** 0.5)
+def _random_map(rows: Tensor, size: int) -> Tensor:
+    down, up = (_random_factor(each, rows.device) for each in (rows.shape[-1], size))
+    # The roll keeps a square matrix from being symmetric. The gain is below 1, so that errors do
+    # not grow from layer to layer.
+    narrow = _product(rows.flatten(0, -2).float(), down).roll(1, -1)
+    mapped = _product(narrow * (0.5 / (rows.shape[-1] * RANK) ** 0.5), up.T)
+    return mapped.view(*rows.shape[:-1], size)
+
+
+def _random_factor(size: int, device: torch.device) -> Tensor:
+    return torch.from_numpy(_random_rows(size)).to(device)
+
+
+@lru_cache(8)
+def _random_rows(size: int) -> np.ndarray:
+    return np.random.default_rng(size).standard_normal((size, RANK), np.float32)

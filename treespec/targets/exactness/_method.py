@@ -5,15 +5,14 @@ from typing import Any
 
 import torch
 from transformers import DynamicCache
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from treespec.decode._protocols import UNBOUNDED
 from treespec.ops._backends import is_fast_on
 from treespec.targets import _transformers
 from treespec.targets._attention import Attention, OwnAttention, TreeAttention
 from treespec.targets._cache import cache_layers, is_recurrent, layer_windows, new_cache
 from treespec.targets._hooks import has_request_hooks
-from treespec.targets._models import Obstacle, device_of, text_config
+from treespec.targets._models import Obstacle, device_of, rope_switches, text_config
 from treespec.targets._plain import PlainSteps
 from treespec.targets._records import record_of
 from treespec.targets._row_inputs import read_row_inputs, takes_positions
@@ -21,7 +20,6 @@ from treespec.targets.exactness._obstacles import (
     check_chains,
     check_drafts,
     check_trees,
-    rope_switches,
 )
 from treespec.targets.exactness._probe import KNOWN, probe
 
@@ -85,7 +83,11 @@ def tree_attention_for(call: PlainSteps) -> type[Attention]:
     model = call.model
     cache = DynamicCache(config=model.config)
     check_trees(model, cache, takes_positions(model))
-    if _can_be_intercepted(model):
+    if not (verdict := call.shortcuts.verdict).spares_caches:
+        raise Obstacle(f"{verdict} is not the library's own, and trees bypass the model's cache")
+    if not verdict.spares_functions and any(map(is_recurrent, cache.layers)):
+        raise Obstacle(f"{verdict} is not the library's own, and trees bypass recurrent functions")
+    if _can_be_intercepted(call):
         try:
             probe(call, TreeAttention)
             return TreeAttention
@@ -103,6 +105,8 @@ def can_chunk_prefill(call: PlainSteps, method: Method, max_length: int) -> bool
     changes = [at for _, at in rope_switches(model)] + [getattr(config, "keep_window_size", None)]
     if method.name != "tree" or any(at and at < max_length for at in changes):
         return False
+    if call.checked != range(UNBOUNDED):
+        return False
     try:
         if any(map(is_recurrent, cache_layers(call.cache))):
             # Some recurrent layers ignore their cached state when given several tokens.
@@ -115,18 +119,20 @@ def can_chunk_prefill(call: PlainSteps, method: Method, max_length: int) -> bool
 def attention_for_drafting(model: Any) -> type[Attention]:
     """Returns the attention class for a draft model. Raises `Obstacle` if it takes no trees."""
     call = PlainSteps(model, torch.zeros(1, 1, dtype=torch.long), model.generation_config, {})
-    call.inputs[call.keyword] = new_cache(model)
+    call.inputs[call.keyword], call.max_length = (
+        new_cache(model),
+        1,
+    )  # Its drafts need not be exact.
     return tree_attention_for(call)
 
 
-def _can_be_intercepted(model: Any) -> bool:
+def _can_be_intercepted(call: PlainSteps) -> bool:
+    model, shortcuts = call.model, call.shortcuts
+    if not shortcuts.verdict.is_stock or shortcuts.is_compiled:
+        return False
     config, device = text_config(model), device_of(model)
     name = _transformers.attention_name(config)
-    stock = (
-        ALL_ATTENTION_FUNCTIONS.get(name) is sdpa_attention_forward
-        if name == "sdpa"
-        else config.model_type in PLAIN_EAGER and name not in ALL_ATTENTION_FUNCTIONS
-    )
+    stock = name == "sdpa" or config.model_type in PLAIN_EAGER or shortcuts.cpu_model is not None
     unusual = model.training or torch.is_autocast_enabled(device.type)
     is_fast = is_fast_on(device) and not record_of(model).lacks_triton
     return stock and not unusual and is_fast and not has_request_hooks(model)

@@ -14,7 +14,7 @@ from treespec.targets._models import (
     Obstacle,
     expert_capacity,
     masks_windows,
-    position_limit,
+    rope_switches,
     text_config,
 )
 from treespec.targets._plain import PlainSteps
@@ -54,11 +54,11 @@ def _layer_that_mixes_rows(model: Any) -> str:
         (id(each), id(getattr(each, "_parameters", {}).get("weight"))) for each in layers.values()
     )
     if setup not in probe_results:
-        with without_user_hooks(model):
-            probe_results[setup] = next(
-                (name for name, each in layers.items() if mixes_rows(model, each)), ""
-            )
-    return probe_results[setup]
+        probe_results[setup] = next(
+            (name for name, each in layers.items() if mixes_rows(model, without_user_hooks(each))),
+            "",
+        )
+    return str(probe_results[setup])
 
 
 def _cache_changes_text(call: PlainSteps) -> bool:
@@ -147,6 +147,9 @@ def tokens_with_drafts(steps: PlainSteps, most: int) -> tuple[int, str]:
                 f"it attends to only some of its keys once it has {keep}",
             )
         )
+    if steps.checked.stop < UNBOUNDED:
+        reason = f"{steps.shortcuts.verdict} is not the library's own, and is checked no further"
+        limits.append((steps.checked.stop - steps.cached_length(), reason))
     if has_own_inputs(model):
 
         def rereads_text(ahead: int) -> bool:
@@ -158,19 +161,3 @@ def tokens_with_drafts(steps: PlainSteps, most: int) -> tuple[int, str]:
             limits.append((count, "it reads its whole text again"))
     count, reason = min(limits)
     return (max(0, count), reason) if reason else (UNBOUNDED, "")
-
-
-def rope_switches(model: Any) -> list[tuple[str, int]]:
-    """Returns (RoPE type, position) for each rotary embedding whose frequencies change mid-text.
-
-    Such frequencies depend on the largest position in a pass, which drafts increase. Long RoPE
-    changes once, at that position. Dynamic RoPE changes at every position from there on.
-    """
-    parameters = getattr(text_config(model), "rope_parameters", None) or {}
-    switches, limit = [], position_limit(model)
-    for rope in [parameters, *(each for each in parameters.values() if isinstance(each, dict))]:
-        if "dynamic" in (kind := rope.get("rope_type", "")):
-            switches.append((kind, limit))
-        elif kind == "longrope":
-            switches.append((kind, rope.get("original_max_position_embeddings", limit)))
-    return switches

@@ -2,13 +2,14 @@
 
 The probe runs two small steps through the real target, and compares their logits with those of
 plain decoding on the same tokens. It runs once for each setup, in float32 and without the user's
-hooks.
+hooks. Foreign code is also probed at the call's real lengths.
 """
 
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,26 +20,35 @@ from treespec.core._accepted import Accepted
 from treespec.core._tree import Tree
 from treespec.decode._chains import chain_parents
 from treespec.decode._devices import HOST
-from treespec.decode._protocols import Output, Target
+from treespec.decode._protocols import UNBOUNDED, Output, Target
 from treespec.decode._slots import Slots
 from treespec.decode._workspace import Workspace
 from treespec.targets import _transformers
 from treespec.targets._attention import Attention
 from treespec.targets._cache import cache_layers
 from treespec.targets._chain import ChainTarget
-from treespec.targets._hooks import has_request_hooks, without_user_hooks
+from treespec.targets._fingerprint import settings_of
+from treespec.targets._hooks import has_request_hooks, has_wrapped_forward, without_user_hooks
 from treespec.targets._models import Obstacle, device_of, position_limit, text_config
 from treespec.targets._plain import PlainSteps
 from treespec.targets._records import record_of
 from treespec.targets._row_inputs import read_row_inputs, takes_positions
+from treespec.targets._shortcuts import Shortcuts
 from treespec.targets._tree import TreeTarget
 from treespec.targets._wrappers import has_own_inputs
-from treespec.targets.exactness._float32 import in_float32
+from treespec.targets.exactness._float32 import in_float32, without_quantisation
+from treespec.targets.exactness._lengths import Lengths, lengthened, lengths_to_probe
 from treespec.targets.exactness._obstacles import check_chains, check_trees, unseen_windows
 from treespec.targets.exactness._quantised import quantised_layers
 
 # The model types that are known to take trees, and need no probe unless they have been modified.
 KNOWN = {"gemma2", "gemma3_text", "gpt2", "llama", "mistral", "qwen2", "qwen3"}
+# The files of the other modules that those may have.
+ROW_WISE = (
+    *(f"torch.nn.modules.{each}" for each in ("activation", "container", "dropout", "linear")),
+    *("torch.nn.modules.normalization", "torch.nn.modules.sparse"),
+    *("transformers.activations", "transformers.pytorch_utils"),
+)
 PROMPT, PADDING, LONGEST_WINDOW, FAR_SLOT = 5, 2, 1024, 2**20
 NEGLIGIBLE = 1e-4  # an error this small, relative to the spread of the logits, passes
 # The tree is wide and shallow, so the cache indices on `PATH` are far from its positions.
@@ -51,15 +61,16 @@ def probe(call: PlainSteps, attention: type[Attention] | None) -> None:
 
     If `attention` is None, it checks chains instead. It may run before the call's prefill.
     """
-    model = call.model
-    stock = _has_stock_layers(model)
-    if attention and _is_known(model) and (stock or not attention.packs):
+    model, verdict = call.model, call.shortcuts.verdict
+    if attention and _is_known(call, attention):
         return
     setup = (
         attention,
         _transformers.attention_name(text_config(model)),
         _transformers.has_hub_kernels(model),
-        stock,
+        # Foreign code may read any setting.
+        _layer_indices(model) if verdict.is_stock else (verdict.key, settings_of(model)),
+        has_wrapped_forward(model),
         frozenset(map(type, model.modules())),
         model.training,
         _uses_checkpointing(model),
@@ -69,26 +80,52 @@ def probe(call: PlainSteps, attention: type[Attention] | None) -> None:
         call.mask is None,
         _was_made_without_config(call.cache),
     )
-    probe_results = record_of(model).probe_results
-    if setup not in probe_results:
-        probe_results[setup] = _fault(call, attention)
-    if probe_results[setup]:
-        raise Obstacle(probe_results[setup])
+    if fault := _remembered(call, attention, setup, None):
+        raise Obstacle(fault)
+    if verdict.is_stock:
+        return
+    for lengths in lengths_to_probe(call):
+        if not (fault := _remembered(call, attention, setup, lengths)):
+            is_enough = lengths.longest >= lengths.wanted
+            call.checked = range(lengths.shortest, UNBOUNDED if is_enough else lengths.longest)
+            return
+    raise Obstacle(f"{verdict} is not the library's own, and at this call's lengths {fault}")
 
 
-def _is_known(model: Any) -> bool:
-    config, is_own = model.config, type(model).__module__.startswith("transformers.")
+def _remembered(
+    call: PlainSteps, attention: type[Attention] | None, setup: Any, lengths: Lengths | None
+) -> str:
+    results, key = record_of(call.model).probe_results, (setup, lengths and lengths[:2])
+    if key not in results:
+        # The verdict keeps the foreign objects alive, so that no other takes their identity.
+        results[key] = _fault(call, attention, lengths), call.shortcuts.verdict
+    return str(results[key][0])
+
+
+def _is_known(call: PlainSteps, attention: type[Attention]) -> bool:
+    model, config, shortcuts = call.model, call.model.config, call.shortcuts
+    if not shortcuts.verdict.is_stock or has_own_inputs(model) or _uses_checkpointing(model):
+        return False
+    if shortcuts.cpu_model is not None:  # Its description has been checked.
+        return True
     is_causal = getattr(config, "is_causal", True) and not getattr(
         config, "use_bidirectional_attention", False
     )
+    kinds = set(map(type, model.modules())) - set(map(type, quantised_layers(model).values()))
     return (
-        is_own
-        and is_causal
+        is_causal
         and config.model_type in KNOWN
-        and not has_own_inputs(model)
-        and not _has_foreign_modules(model)
-        and not _uses_checkpointing(model)
+        # Any other module may treat rows differently by their index.
+        and all(each.__module__ in (type(model).__module__, *ROW_WISE) for each in kinds)
+        and sorted(set(_layer_indices(model))) == list(range(config.num_hidden_layers))
+        and not has_wrapped_forward(model)
+        and not (attention.packs and getattr(config, "reorder_and_upcast_attn", False))
     )
+
+
+def _layer_indices(model: Any) -> tuple[Any, ...]:
+    modules = (each for _, each in model.named_modules(remove_duplicate=False))
+    return tuple(each.layer_idx for each in modules if "layer_idx" in vars(each))
 
 
 def _uses_checkpointing(model: Any) -> bool:
@@ -96,46 +133,41 @@ def _uses_checkpointing(model: Any) -> bool:
     return bool(model.training) and _transformers.recomputes_activations(model)
 
 
-def _has_foreign_modules(model: Any) -> bool:
-    """Whether the model has a module from outside torch and transformers, quantised layers aside.
-
-    Such a module may wrap a layer, and treat rows differently by their index.
-    """
-    kinds = set(map(type, model.modules())) - set(map(type, quantised_layers(model).values()))
-    return not all(kind.__module__.startswith(("torch.", "transformers.")) for kind in kinds)
-
-
-def _has_stock_layers(model: Any) -> bool:
-    return not getattr(model.config, "reorder_and_upcast_attn", False) and all(
-        getattr(module.forward, "__module__", "").startswith("transformers.")
-        for module in model.modules()
-        if hasattr(module, "layer_idx")
-    )
-
-
 def _was_made_without_config(cache: Any) -> bool:
     return getattr(cache, "layer_class_to_replicate", None) is not None
 
 
-def _fault(call: PlainSteps, attention: type[Attention] | None) -> str:
+class _Errors(NamedTuple):
+    found: float  # the distance of the logits from plain decoding's
+    rounding: float = 0  # the distance between two plain ways to compute them
+
+
+def _fault(
+    call: PlainSteps, attention: type[Attention] | None, lengths: Lengths | None = None
+) -> str:
     """Runs the probe. Returns what went wrong, or "" if the logits agree."""
-    what, model = "tree" if attention else "chain", call.model
+    what, call = "tree" if attention else "chain", copy.copy(call)
+    call.model = model = without_quantisation(without_user_hooks(call.model))
+    call.shortcuts = Shortcuts(model)
     try:
-        with (
-            _rotary_state_kept(model),
-            torch.no_grad(),
-            without_user_hooks(model),
-            in_float32(model),
-        ):
-            error, allowed = _compare(call, attention)
+        # Random matrices may amplify rounding where the model's own do not.
+        for narrows in True, False:
+            with _rotary_state_kept(model), torch.no_grad(), in_float32(model, narrows=narrows):
+                errors = _compare(call, attention, lengths)
+            if errors.rounding < NEGLIGIBLE:
+                break
     except torch.OutOfMemoryError:
-        raise
+        if lengths is None:
+            raise
+        return "it cannot be checked for want of memory"
     except Obstacle as obstacle:
         return str(obstacle)
     except Exception as failure:  # Models fail in many ways.
         return f"it fails on a {what} ({type(failure).__name__}: {failure!s:.200})"
-    if not error < allowed:
-        return f"its logits for a {what} differ from plain decoding's, by {error:.2%}"
+    # The allowance is capped. A model that exceeds the cap is either not causal, or amplifies
+    # rounding so much that its text would not be reproducible.
+    if not errors.found < max(NEGLIGIBLE, 4 * min(errors.rounding, NEGLIGIBLE)):
+        return f"its logits for a {what} differ from plain decoding's, by {errors.found:.2%}"
     return ""
 
 
@@ -156,8 +188,9 @@ def _rotary_state_kept(model: Any) -> Iterator[None]:
             part.update(earlier)
 
 
-def _compare(call: PlainSteps, attention: type[Attention] | None) -> tuple[float, float]:
-    """Returns the logits' distance from plain decoding's, and the most that rounding explains."""
+def _compare(
+    call: PlainSteps, attention: type[Attention] | None, lengths: Lengths | None
+) -> _Errors:
     model = call.model
     windows = [each for each in unseen_windows(model, _new_cache(call)) if each <= LONGEST_WINDOW]
     length = max(1, min(max([PROMPT, *windows]), position_limit(model) - len(PARENTS) - 2))
@@ -167,22 +200,30 @@ def _compare(call: PlainSteps, attention: type[Attention] | None) -> tuple[float
     text = np.random.default_rng(0).integers(text_config(model).vocab_size, size=size)
     prompt, rows = torch.tensor(text, device=device_of(model)).split([length, len(PARENTS)], 1)
 
-    found, depths = _two_steps(_similar_call(call, prompt, cached=True), rows, attention)
-    plain, steps = _similar_call(call, prompt, cached=not call.uncached), []
-    plain.prefill()
-    for row in PATH:
-        steps.append(plain.run(rows[:, [row]])[0].float())
-        plain.extend(rows[:, [row]])
-    path = torch.cat(steps, 1)
-    expected = torch.cat([path, path[range(batch), depths][:, None]], 1)
-    error = _distance(found, expected)
-    if error < NEGLIGIBLE:
-        return error, NEGLIGIBLE
+    if lengths is None:
+        together = _similar_call(call, prompt, cached=True)
+        plain = [_similar_call(call, prompt, cached=not call.uncached)]
+    else:
+        short = _similar_call(call, prompt, cached=True)
+        together, *plain = lengthened(short, lengths, partial(_new_cache, call))
+    found, depths = _two_steps(together, rows, attention, call.shortcuts)
+    parts = zip(plain, rows.chunk(len(plain)), strict=True)
+    path = torch.cat([_plain_path(*each) for each in parts])
+    error = _distance(found, torch.cat([path, path[range(batch), depths][:, None]], 1))
+    if error < NEGLIGIBLE or lengths is not None:
+        return _Errors(error, NEGLIGIBLE / 2 * (lengths is not None))
     whole = _similar_call(call, torch.cat([prompt, rows[:, PATH[:-1]]], 1), cached=True)
-    rounding = _distance(whole.prefill().logits, path[:, -2:-1])
-    # The allowance is capped. A model that exceeds the cap is either not causal, or amplifies
-    # rounding so much that its text would not be reproducible.
-    return error, 4 * min(rounding, NEGLIGIBLE)
+    return _Errors(error, _distance(whole.prefill().logits, path[:, -2:-1]))
+
+
+def _plain_path(steps: PlainSteps, rows: Tensor) -> Tensor:
+    """Returns the logits after each row of `PATH`, from one pass for each."""
+    logits = []
+    steps.prefill()
+    for row in PATH:
+        logits.append(steps.run(rows[:, [row]])[0].float())
+        steps.extend(rows[:, [row]])
+    return torch.cat(logits, 1)
 
 
 def _distance(found: Tensor, expected: Tensor) -> float:
@@ -229,7 +270,7 @@ def _similar_call(call: PlainSteps, prompt: Tensor, *, cached: bool) -> PlainSte
 
 
 def _two_steps(
-    steps: PlainSteps, rows: Tensor, attention: type[Attention] | None
+    steps: PlainSteps, rows: Tensor, attention: type[Attention] | None, shortcuts: Shortcuts
 ) -> tuple[Tensor, list[int]]:
     """Verifies a tree or chain, commits a prefix of `PATH`, and verifies the next token.
 
@@ -246,7 +287,7 @@ def _two_steps(
     if attention:
         check_trees(model, steps.cache, takes_positions(model))
         inputs, dtype = read_row_inputs(steps), torch.promote_types(model.dtype, torch.float32)
-        target = _WithFullCache(model, attention, slots, steps.cache, inputs, dtype=dtype)
+        target = _WithFullCache(shortcuts, attention, slots, steps.cache, inputs, dtype=dtype)
         target.admit(slice(batch), steps.cache, length, inputs).take()
         tokens, parents, path, counts = rows, PARENTS, PATH, [3] + [2] * (batch - 1)
     else:

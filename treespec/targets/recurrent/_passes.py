@@ -1,4 +1,4 @@
-"""Replacing the functions that transformers' recurrent layers call, in treespec's passes only.
+"""Stand-ins for the functions that transformers' recurrent layers call, for a twin of the model.
 
 The cache tells each layer that it has no previous state. The layer then takes its prefill path,
 which calls the functions in `STAND_INS` by their global names.
@@ -15,14 +15,13 @@ from torch import Tensor
 
 from treespec.core._tree import Tree
 from treespec.decode._rows import Rows
-from treespec.targets._swapping import Place, swapped
 from treespec.targets.recurrent._convolution import convolve
 from treespec.targets.recurrent._delta_rule import delta_rule
 from treespec.targets.recurrent._mamba2 import scan
 from treespec.targets.recurrent._paths import Paths
 from treespec.targets.recurrent._states import Commit, Key, Kind, RecurrentStates
 
-STAND_INS: dict[str, tuple[Kind, Callable[..., tuple[Any, Commit]]]] = {
+FUNCTIONS: dict[str, tuple[Kind, Callable[..., tuple[Any, Commit]]]] = {
     "causal_conv1d_fn": ("conv_states", convolve),
     "torch_chunk_gated_delta_rule": ("recurrent_states", delta_rule),
     "mamba2_chunk_scan": ("recurrent_states", scan),
@@ -39,8 +38,8 @@ class RecurrentPass:
         # The layer and state index from the model's latest call of the cache's `update_conv_state`.
         self.selected = 0, 0
 
-    def run(self, name: str, _: Any, *arguments: Any, **options: Any) -> Any:
-        (kind, function), (layer, index) = STAND_INS[name], self.selected
+    def run(self, name: str, *arguments: Any, **options: Any) -> Any:
+        (kind, function), (layer, index) = FUNCTIONS[name], self.selected
         key = kind, layer, index if kind == "conv_states" else 0
         state = self.states[key]
         with _in_float32(state.device.type):
@@ -72,16 +71,16 @@ def select_state(layer: int, index: int) -> None:
     _thread.current.selected = layer, index
 
 
-def swappable(packages: list[Any]) -> list[Place]:
-    return [
-        Place(vars(each), name) for each in packages for name in STAND_INS if name in vars(each)
-    ]
+def _stand_in(name: str, *arguments: Any, **options: Any) -> Any:
+    assert _thread.current is not None
+    return _thread.current.run(name, *arguments, **options)
+
+
+STAND_INS: dict[str, Callable[..., Any]] = {name: partial(_stand_in, name) for name in FUNCTIONS}
 
 
 @contextmanager
-def recurrent_pass(
-    places: list[Place], states: RecurrentStates, tree: Tree, rows: Rows
-) -> Iterator[Commit]:
+def recurrent_pass(states: RecurrentStates, tree: Tree, rows: Rows) -> Iterator[Commit]:
     """Runs this thread's recurrent layers over `tree`, and yields the function that commits them.
 
     Raises if a layer bypassed the replaced functions, as it does when a hub kernel replaces it.
@@ -89,8 +88,7 @@ def recurrent_pass(
     current, outer = RecurrentPass(states, tree, rows), _thread.current
     try:
         _thread.current = current
-        with swapped({place: partial(current.run, str(place.name)) for place in places}):
-            yield current.commit
+        yield current.commit
     finally:
         _thread.current = outer
     if missed := sorted({layer for _, layer, _ in states.keys() - current.commits.keys()}):

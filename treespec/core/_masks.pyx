@@ -62,6 +62,7 @@ cdef Kernel ATTENTION_MASK = Kernel("masks.attention_mask")
 cdef enum:
     MASK_BLOCKS = 2048  # on CUDA, long rows are split until there are about this many blocks
     TILE_BYTES = 8192
+    THREAD_BYTES = 512
 
 
 # One row of a mask.
@@ -156,7 +157,7 @@ def attention_mask(
         check_apart(span_of(&v), span_of(&padding), "padding_mask")
     job.out, job.itemsize = indexed(&v, checked.batch), v.itemsize
 
-    cdef int64_t request, rows = checked.requests * checked.width
+    cdef int64_t request, thread_bytes, rows = checked.requests * checked.width
     if checked.device == HOST:
         state = ts_release_gil(rows * job.columns / 8)
         for request in range(checked.requests):
@@ -166,8 +167,10 @@ def attention_mask(
         job.tree = tree_fields(checked)
         job.tiles = min(ts_ceil_div(MASK_BLOCKS, rows),
                         ts_ceil_div(job.columns * job.itemsize, TILE_BYTES))
+        # With enough blocks to fill the card, a thread writes more, so that its set-up pays.
+        thread_bytes = THREAD_BYTES if rows >= MASK_BLOCKS else 16
         launch(ATTENTION_MASK, queue_for(checked, any_torch(past_owner, padding_owner, result)),
-               rows * job.tiles, threads_for(job.columns * job.itemsize // 16, 256),
+               rows * job.tiles, threads_for(job.columns * job.itemsize // thread_bytes, 256),
                &job, sizeof(job))
     return checked.place.export(result) if out is None else out
 

@@ -351,14 +351,14 @@ cdef class Program:
         return True
 
     def run(self, int64_t rows, tokens, scored, dict given, list caches, states=(), trees=None):
-        """Runs a pass over `rows` packed rows.
+        """Runs a pass over `rows` packed rows. The caller must have checked `is_current`.
 
         `given` has a contiguous tensor for each register that the caller fills or reads; those
         written after `select` need only the `scored` rows. `caches` has (keys, values, layout)
         for each attention. With `states`, `trees` is each request's first row and its parents.
         """
         cdef ts_pass* job = &self.last
-        require(rows > 0 and self.is_current(), "no rows, or a weight that has moved")
+        require(rows > 0, "no rows")
         job.steps, job.count, job.rows, job.last_rows = self.steps, self.count, rows, NULL
         job.multiplications, self.held = rows * self.size, None
         job.tokens = NULL

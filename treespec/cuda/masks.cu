@@ -77,7 +77,16 @@ template <typename Item> TS_INLINE void write_tile(const ts_mask_job &job) {
     const int64_t tile_columns = SIZE * ts_ceil_div(job.columns + SIZE, SIZE * job.tiles);
     const int64_t start = (head ? head - SIZE : 0) + tile * tile_columns;
     const int64_t end = ts_min(start + tile_columns, job.columns);
-    for (int64_t column = start + threadIdx.x * SIZE; column < end; column += blockDim.x * SIZE) {
+    const int64_t step = blockDim.x * SIZE, last_visible = ts_max(0, ts_min(past, end)) - SIZE;
+    for (int64_t column = start + threadIdx.x * SIZE; column < end; column += step) {
+        // Most of a long row is visible. Only a loop with nothing but stores keeps up with memory.
+        if (dense && !job.padding.data && column >= ts_max(first, 0) && column <= last_visible) {
+            Vector<Item> vector, *target = (Vector<Item> *)item(column);
+#pragma unroll
+            for (int i = 0; i < SIZE; i++) vector.items[i] = visible;
+            for (; column <= last_visible; column += step, target += blockDim.x) *target = vector;
+            if (column >= end) break;
+        }
         const int64_t next = column + SIZE;
         if (!dense || column < 0 || next > end) {
             for (int64_t slot = ts_max(column, 0); slot < ts_min(next, end); slot++)
@@ -85,11 +94,9 @@ template <typename Item> TS_INLINE void write_tile(const ts_mask_job &job) {
             continue;
         }
         Vector<Item> vector;
-        if (next <= first || column >= past ||
-            (column >= first && next <= past && !job.padding.data)) {
-            const Item same = value(column);
+        if (next <= first || column >= past) {
 #pragma unroll
-            for (int i = 0; i < SIZE; i++) vector.items[i] = same;
+            for (int i = 0; i < SIZE; i++) vector.items[i] = hidden;
         } else {
 #pragma unroll
             for (int i = 0; i < SIZE; i++) vector.items[i] = value(column + i);

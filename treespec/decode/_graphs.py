@@ -121,9 +121,11 @@ class NoWaiting(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         # In inference mode, composite operations such as `bool` and `to` arrive undecomposed.
-        with self:
-            if (parts := op.decompose(*args, **kwargs)) is not NotImplemented:
-                return parts
+        # One that also has a kernel of its own must keep it, as the graph records what runs here.
+        if not op.has_kernel_for_dispatch_key(torch.DispatchKey.CUDA):
+            with self:
+                if (parts := op.decompose(*args, **kwargs)) is not NotImplemented:
+                    return parts
         if _waits(op, args, kwargs):
             raise RuntimeError(f"{op} waits for the device, or takes data from the host")
         return op(*args, **kwargs)

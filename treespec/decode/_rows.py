@@ -1,5 +1,7 @@
 """Which rows of a batch of trees go through the model, and in what order."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
@@ -14,15 +16,29 @@ class Rows:
     def __init__(self, sizes: Tensor, width: int, count: int) -> None:
         self.batch, self.width, self.count = len(sizes), width, count
         self.is_packed = count < self.batch * width
-        index = torch.arange(count, device=sizes.device)
         if not self.is_packed:
             self.starts = torch.arange(0, count + 1, width, device=sizes.device)
-            self.requests, self.offsets = index // width, index % width
             return
         self.starts = torch.nn.functional.pad(sizes.cumsum(0), (1, 0))  # [B + 1]
-        self.requests = torch.searchsorted(self.starts[1:-1], index, right=True)  # [count]
-        self.offsets = (index - self.starts[self.requests]).clamp_(max=width - 1)
-        self.is_filler = index >= self.starts[-1]
+        self.is_filler = self._indices >= self.starts[-1]
+
+    @cached_property
+    def _indices(self) -> Tensor:
+        return torch.arange(self.count, device=self.starts.device)
+
+    @cached_property
+    def requests(self) -> Tensor:
+        """Each row's request, ``[count]``."""
+        if not self.is_packed:
+            return self._indices // self.width
+        return torch.searchsorted(self.starts[1:-1], self._indices, right=True)
+
+    @cached_property
+    def offsets(self) -> Tensor:
+        """Each row's place in its request's tree, ``[count]``."""
+        if not self.is_packed:
+            return self._indices % self.width
+        return (self._indices - self.starts[self.requests]).clamp_(max=self.width - 1)
 
     def pack(self, values: Tensor) -> Tensor:
         """``[B, N, ...]`` to ``[count, ...]``."""

@@ -11,7 +11,7 @@ from treespec.cpu import _kernels
 from treespec.ops import _folded
 from treespec.ops._layout import Layout, Scoring
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512  # that of Gemma 4's global layers
 TRITON_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 # Whether the Triton kernel agreed with the torch operations, for each variant of the kernel. The

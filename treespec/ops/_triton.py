@@ -143,7 +143,7 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, layout: Layout, scoring:
         width, size, slots, layout.window or 0, scoring.scale, scoring.softcap or 0.0,
         kv_heads, group, key_dim, value_dim, dim, tile, block, splits,
         layout.window is not None, scoring.softcap is not None, layout.key_mask is not None,
-        num_warps=4, num_stages=1 if is_small else 2,
+        num_warps=4, num_stages=1 if is_small or dim > 256 else 2,
     )  # fmt: skip
     merge_splits[(rows * heads,)](
         parts, log_sums, layout.starts, sinks, out, requests,

@@ -11,12 +11,13 @@ from torch import nn
 from treespec.cpu import _kernels
 from treespec.targets import _transformers
 from treespec.targets._attention import with_tree_attention
+from treespec.targets._fused import fused_norm, fused_rotation
 from treespec.targets._hooks import has_hooks, users_hooks
 from treespec.targets._models import is_compiled
 from treespec.targets._twin import Change, twin, with_globals
 from treespec.targets._verdict import verdict_on
 from treespec.targets.cpu._model import CpuModel
-from treespec.targets.cpu._operations import CpuOperations, fused_norm, fused_rotation
+from treespec.targets.cpu._operations import CpuOperations
 from treespec.targets.recurrent._passes import STAND_INS
 
 
@@ -80,17 +81,19 @@ class Shortcuts:
         _transformers.install_output_hooks(self.model, wanted=bool(layers))
         changes: list[Change] = [with_tree_attention()] * attends
         # A user's hook must be given the user's module, and not its twin.
-        fuses = self._is_stock_on_cpu and not users_hooks(self.model)
+        on_card = next(self.model.parameters()).is_cuda and not self.is_compiled
+        is_stock = self._is_stock_on_cpu or (on_card and self.verdict.is_stock)
+        fuses = is_stock and not users_hooks(self.model)
         if fuses or is_recurrent:
-            changes += [_with_stand_ins(fuses, is_recurrent), *[fused_norm] * fuses]
+            changes += [_with_stand_ins(fuses and not on_card, is_recurrent), *[fused_norm] * fuses]
         return twin(self.model, *changes) if changes else self.model
 
 
-def _with_stand_ins(fuses: bool, is_recurrent: bool) -> Change:
+def _with_stand_ins(rotates: bool, is_recurrent: bool) -> Change:
     @cache
     def forward_of(kind: Any) -> Callable[..., Any] | None:
         stand_ins = dict(STAND_INS) if is_recurrent else {}
-        if fuses and kind.__module__ in sys.modules:
+        if rotates and kind.__module__ in sys.modules:
             stand_ins |= fused_rotation(vars(sys.modules[kind.__module__]))
         forward = with_globals(kind.forward, stand_ins)
         return None if forward is kind.forward else forward

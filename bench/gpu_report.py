@@ -26,7 +26,10 @@ def tests(*folders):
 
 
 def sanitized(tool):
-    return ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", *DOCTOR]
+    """Runs the doctor's checks. Its timing loops would take many minutes under racecheck."""
+    checks = "from treespec.cli._doctor import run; exit(run(None, is_timed=False))"
+    options = "--tool", tool, "--error-exitcode", "1"
+    return ["compute-sanitizer", *options, sys.executable, "-c", checks]
 
 
 CORE = "core", "cuda", "formats/test_layouts.py", "hardening", "drafters", "planning"

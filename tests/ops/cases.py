@@ -22,7 +22,7 @@ CASES = {
     "sinks": {"sunk": True},
     "padding": {"padded": True},
     "odd sizes": {"dim": 24, "value_dim": 10},
-    "wide heads": {"dim": 512, "heads": 2, "pasts": (0, 20, 3)},
+    "wide heads": {"value_dim": 512, "heads": 2, "pasts": (0, 20, 3)},
     "everything": {"window": 70, "softcap": 2.0, "sunk": True, "padded": True},
 }
 

@@ -31,7 +31,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     """This command has no arguments."""
 
 
-def run(options: Namespace) -> int:
+def run(options: Namespace, *, is_timed: bool = True) -> int:
     print("| Part | Result |\n|---|---|")
     python = f"Python {platform.python_version()}"
     packages = map(installed, ("numpy", "torch", "triton", "transformers"))
@@ -44,7 +44,7 @@ def run(options: Namespace) -> int:
         return report_no_gpu(str(error))
     if not devices:
         return report_no_gpu("CuPy found none")
-    failures = sum(check_device(cupy, device) for device in range(devices))
+    failures = sum(check_device(cupy, device, is_timed) for device in range(devices))
     print(f"\n{failures} checks FAILED" if failures else "\nEvery result equals the host's.")
     return int(failures > 0)
 
@@ -72,7 +72,7 @@ def installed(package: str) -> str:
         return f"no {package}"
 
 
-def check_device(cupy: Any, device: int) -> int:
+def check_device(cupy: Any, device: int, is_timed: bool = True) -> int:
     """Checks and times the kernels on one GPU, and returns the number of checks that failed."""
     runtime, by_driver = cupy.cuda.runtime, _driver.uses_driver()
     name = runtime.getDeviceProperties(device)["name"].decode()
@@ -85,7 +85,7 @@ def check_device(cupy: Any, device: int) -> int:
             "a step as a graph, on new inputs": partial(check_graph, cupy, stream),
             launches: partial(check_launcher, cupy, stream, by_driver),
         }
-        if failures := sum(not report(*each) for each in checks.items()):
+        if (failures := sum(not report(*each) for each in checks.items())) or not is_timed:
             return failures
         for part, call in timed_calls(cupy.asarray, VOCABULARY).items():
             failures += not report(part, partial(time_call, call, stream))

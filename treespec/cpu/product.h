@@ -22,6 +22,7 @@
 #define PANEL_BYTES 131072
 #define FEW_ROWS 32
 #define STREAMED_ROWS 8
+#define STREAM_LEAD 1024 /* how far ahead a stream is prefetched, in bytes, if it is read once */
 #define STRIP_DEPTH 16
 
 /* A job's work on one block of its rows. */
@@ -160,7 +161,8 @@ INLINE void multiply_panels(
     tile.gap = tile.spacing * stride;
     tile.advance = ceil_div(fetched_in_step(dtype, streams), tiles);
     for (int64_t first = low; first < (streams ? low + tile.spacing : high); first += panel) {
-        tile.ahead = (uintptr_t)job->weights + (first + panel) * stride;
+        const int64_t lead = streams && tiles == 1 ? STREAM_LEAD : panel * stride;
+        tile.ahead = (uintptr_t)job->weights + first * stride + lead;
         for (int64_t at = 0, row = 0, count; at < tiles; at++, row += count) {
             count = ceil_div(job->rows - row, tiles - at);
             for (int64_t start = 0; start < job->depth; start += block) {

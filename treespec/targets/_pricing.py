@@ -15,8 +15,8 @@ from treespec.targets._models import device_of, text_config
 # `python -m bench.costs` compares the first four with measured passes.
 CPU = Machine(ridge=8, packed_rows=0)
 CPU_WITH_PAIRS = CPU._replace(ridge=12)  # It multiplies two bfloat16 weights in each lane.
-CUDA_GRAPH = Machine(ridge=128, packed_rows=math.inf, layer_bytes=0.3e9)
-CUDA_EAGER = CUDA_GRAPH._replace(layer_bytes=2e9)
+CUDA_GRAPH = Machine(ridge=128, packed_rows=math.inf, layer_bytes=0.4e9)
+CUDA_EAGER = CUDA_GRAPH._replace(layer_bytes=4e9)
 # Such as Apple's GPUs, on which transformers unpacks a GGUF for more than 8 rows.
 OTHER_ACCELERATOR = Machine(ridge=32, packed_rows=8)
 # The names that configs have for the number of experts that a token is routed to.

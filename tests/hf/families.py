@@ -43,6 +43,7 @@ ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
 SETTINGS = {
     "bamba": {"attn_layer_indices": [1, 3]},
     "deepseek_v2": {"num_experts_per_tok": 2},
+    "deepseek_v4": {"initializer_range": 0.29},  # At 0.3, two logits are within 3e-6 of a tie.
     "gemma3n_text": SHARED_KV,
     "gemma4_text": SHARED_KV,
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},

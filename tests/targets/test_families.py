@@ -102,6 +102,12 @@ def test_a_planted_bug_is_caught(monkeypatch, kind, method, settings, function, 
         check(model, prompt(2, 15), method, 50, output_logits=True)
 
 
+def test_a_pad_token_in_the_text_of_a_model_that_gives_it_no_position():
+    model, inputs = families.model("m2m_100"), prompt(2, 15)
+    assert model.config.pad_token_id in model.generate(**inputs, max_new_tokens=20)[:, 2:-2]
+    check(model, inputs, "chain", output_logits=True)
+
+
 @pytest.mark.parametrize("kind", ["t5", "bart"])
 def test_an_encoders_text_is_there_to_copy_from(kind):
     prompts = []

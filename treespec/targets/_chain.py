@@ -4,8 +4,10 @@ With one row per pass, it makes exactly the same model calls as plain decoding.
 """
 
 from contextlib import nullcontext
+from itertools import pairwise
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from treespec.core._accepted import Accepted
@@ -24,6 +26,7 @@ from treespec.targets._snapshot import Snapshot
 # The longest chain through recurrent layers, for which transformers keeps one state per row.
 LONGEST_RECURRENT = 16
 SPARE_POSITIONS = 2  # Some models count their positions from 2.
+COUNTS_POSITIONS = "create_position_ids_from_input_ids"
 
 
 class ChainTarget:
@@ -45,6 +48,10 @@ class ChainTarget:
         is_sparse = not all(map(is_plain, self.layers))
         self.group_sizes = group_sizes(text_config(steps.model)) if is_sparse else []
         self.activations = activation_settings(steps.model) if drafts else []
+        # Models such as NLLB give their pad token no position, but count it once it is cached. So a
+        # pass must end at that token.
+        counters = (m for m in steps.model.modules() if hasattr(m, COUNTS_POSITIONS) and drafts)
+        self.uncounted: int | None = next((getattr(m, "padding_idx", None) for m in counters), None)
         self.shared_start: int | None = None  # It matters only where each slot has its own cache.
         self._last_tokens: Tensor | None = None  # those of the last pass, until `discard`
         self._grown_layers: list[Any] = []  # the cache layers that the last pass added to
@@ -90,7 +97,7 @@ class ChainTarget:
             indexer if self.group_sizes else nullcontext(),
             activated_on_every_row(self.activations),
         ):
-            logits, states = self.steps.run(self._last_tokens)
+            logits, *states = self._run(self._last_tokens)
         # Keys for cross-attention may be in the same cache, and do not grow.
         self._grown_layers = [
             layer
@@ -99,6 +106,15 @@ class ChainTarget:
         ]
         flat = tuple(each.flatten(0, 1) for each in states)
         return Output(logits.flatten(0, 1), flat, Rows(tree.sizes, tree.width, rows))
+
+    def _run(self, tokens: Tensor) -> list[Tensor]:
+        """Returns the logits, and then the hidden states."""
+        ends = [tokens.shape[1]]
+        if self.uncounted is not None:
+            ends[:0] = ((tokens[:, :-1] == self.uncounted).any(0).nonzero()[:, 0] + 1).tolist()
+        runs = (self.steps.run(tokens[:, :end], start) for start, end in pairwise([0, *ends]))
+        parts = zip(*((logits, *states) for logits, states in runs), strict=True)
+        return [torch.cat(each, 1) if each[1:] else each[0] for each in parts]
 
     def commit(self, accepted: Accepted, output: Output, state: State) -> None:
         """Does nothing: `discard` crops later, once the host has applied any stop string."""

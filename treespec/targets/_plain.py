@@ -132,12 +132,13 @@ class PlainSteps:
         self._store_outputs(outputs)
         return Output(outputs.logits[:, -1:], states)
 
-    def run(self, tokens: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+    def run(self, tokens: Tensor, start: int = 0) -> tuple[Tensor, tuple[Tensor, ...]]:
         """Runs the next `tokens`, ``[B, N]``, and returns their logits and hidden states.
 
-        The tokens are added to the cache, but not to `text` until `extend` is called.
+        The tokens are added to the cache, but not to `text` until `extend` is called. Those
+        before `start` must have been run already, and are left out.
         """
-        count = tokens.shape[1]
+        count = tokens.shape[1] - start
         inputs = self._prepare(*self._extended(tokens), count)
         if count > 1 and "logits_to_keep" in inputs:
             inputs["logits_to_keep"] = count

@@ -157,6 +157,11 @@ class _ModelProxy:
     def __init__(self, model: Any, run: Callable[..., Any]) -> None:
         self._model, self._run = model, run
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """A model's own `_prefill` may call `super()`, which checks this."""
+        return type(self._model)
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
 

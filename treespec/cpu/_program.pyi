@@ -1,4 +1,4 @@
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, final
 
 from torch import Tensor
@@ -71,7 +71,7 @@ class Program:
         scored: Any,
         given: dict[Hashable, Tensor],
         caches: list[tuple[Tensor, Tensor, Any]],
-        states: list[Tensor] = ...,
+        states: Sequence[Tensor] = ...,
         trees: tuple[Any, Any] | None = None,
     ) -> None: ...
     def commit(self, last_rows: Any) -> None: ...

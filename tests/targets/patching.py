@@ -1,6 +1,5 @@
 """Finding every function that a pass calls, and patching one so that it changes the logits."""
 
-import inspect
 import sys
 from functools import wraps
 from types import FunctionType
@@ -49,16 +48,17 @@ def called_by(model, tokens):
         for owner in dict.fromkeys(modules + classes)
         for name, value in vars(owner).items()
         if (isinstance(value, FunctionType) or is_kernel_function(value))
-        and getattr(written(value), "__code__", None) in codes
+        and code_of(value, name) in codes
     ]
     # Plain decoding indexes the logits after the pass too, so bent indexing has no right answer.
     names = [(owner, name) for owner in BUILT_INS for name in sorted(compiled - {"__getitem__"})]
     return found + [(owner, name) for owner, name in names if callable(getattr(owner, name, 0))]
 
 
-def written(function):
-    """Returns the function under all decorators."""
-    return inspect.unwrap([each for each in parts_of(function) if inspect.isfunction(each)][-1])
+def code_of(function, name):
+    """Returns the code under all decorators, whose own code many functions share."""
+    codes = [each.__code__ for each in parts_of(function) if isinstance(each, FunctionType)]
+    return next((each for each in reversed(codes) if each.co_name == name), codes[-1])
 
 
 def patch(monkeypatch, owner, name):

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import Cache, PreTrainedConfig, cache_utils, masking_utils, modeling_outputs
+from transformers import Cache, PreTrainedConfig, cache_utils, masking_utils
 from transformers.integrations import moe, sdpa_attention
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.utils.generic import ModelOutput
@@ -44,7 +44,6 @@ SHARED = (
     *type(ALL_ATTENTION_FUNCTIONS).__mro__[:2],
     type(moe.ALL_EXPERTS_FUNCTIONS),
     ModelOutput,
-    *(each for name, each in vars(modeling_outputs).items() if "OutputWithPast" in name),
     *PreTrainedConfig.__mro__[:-1],
     *map(sys.modules.get, _transformers.HELPERS),
 )
@@ -143,7 +142,8 @@ class _Code:
         files = {
             sys.modules.get(each.__module__) for each in classes if is_library(each.__module__)
         }
-        self._owners = [each for each in {*classes, *files, *SHARED} if each is not None]
+        outputs = {v for each in files if each for v in vars(each).values() if _is_output(v)}
+        self._owners = [each for each in {*classes, *files, *outputs, *SHARED} if each is not None]
         self._kinds = kinds
         self._survey()
 

@@ -56,6 +56,17 @@ def use(uintptr_t address):
     return earlier
 
 
+cdef void do_nothing(void* shared) noexcept nogil:
+    pass
+
+
+def start_team(unsigned count):
+    """Gives the calling thread an OpenMP team of `count`, which sleeps until that thread ends."""
+    if parallel:
+        with nogil:
+            parallel(do_nothing, NULL, count, 0)
+
+
 def is_available():
     return kernels != NULL
 

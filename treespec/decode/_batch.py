@@ -1,9 +1,11 @@
 """The decode loop. It steps the requests in the slots, which join and leave between steps."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import numpy as np
 
+from treespec.cpu._sharing import SHARING
 from treespec.decode._candidates import Candidates
 from treespec.decode._drafts import Drafts, Verified, width_for
 from treespec.decode._known_text import add_known_text
@@ -78,7 +80,8 @@ class Batch:
         room = self.target.room(self.slots.past, self.slots.remaining > 0)
         plan = self.planner.plan(self._propose(requests, room), room)
         self.watch.lap("draft" if plan.drafted else "bookkeeping")
-        verified = self.runner.run(plan.tree, plan.size.rows)
+        with SHARING.watching() if self.slots.workspace.device.type == "cpu" else nullcontext():
+            verified = self.runner.run(plan.tree, plan.size.rows)
 
         emitted: list[list[int]] = [[]] * len(self.slots)
         for request, length in zip(requests, lengths, strict=True):

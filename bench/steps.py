@@ -97,8 +97,8 @@ def tokens_a_second(name):
     model, tokenizer = model_named(name), load(SMALL_MODEL)[1]
     inputs = encode(tokenizer, prompts("chat")[:1])["input_ids"] % model.config.vocab_size
     options = {"max_new_tokens": 48, "min_new_tokens": 48}
-    times = [seconds_of(lambda: treespec.hf.generate(model, inputs, **options)) for _ in range(4)]
-    print(48 / median(times[1:]))
+    times = [seconds_of(lambda: treespec.hf.generate(model, inputs, **options)) for _ in range(9)]
+    print(48 / np.mean(times[1:]))
 
 
 def on_a_busy_machine(name):

@@ -21,7 +21,9 @@ def test_one_extra_team_is_held_while_the_core_is_shared(monkeypatch, share, thr
     monkeypatch.setattr(_sharing, "sleep", lambda _: None)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     monkeypatch.setattr(_kernels, "start_team", lambda n: sizes.append(n) or start_team(n))
-    monkeypatch.setattr("treespec.decode._batch.SHARING", _sharing.Sharing())
+    monkeypatch.setattr("treespec.decode._batch.SHARING", sharing := _sharing.Sharing())
+    monkeypatch.setattr("treespec.targets._plain.SHARING", sharing)
+    monkeypatch.setattr("os.environ", {})
     before = set(threading.enumerate())
     generate(tiny.model("llama"), tiny.PROMPT, max_new_tokens=30, nodes=0)
     for each in set(threading.enumerate()) - before:

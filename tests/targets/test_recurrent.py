@@ -15,7 +15,7 @@ from tests.hf.planting import plant
 from treespec import TreeShape
 from treespec.decode._batch import Batch
 from treespec.decode._graphs import Graphs
-from treespec.hf import Stats, disable, generate
+from treespec.hf import Stats, Stats, disable, generate
 from treespec.targets._cache import Loan
 from treespec.targets._transformers import CACHE
 from treespec.targets.recurrent import _convolution, _delta_rule, _mamba2
@@ -131,6 +131,13 @@ def test_a_planted_bug_is_caught(monkeypatch, kind, function, right, wrong):
     disable(model)  # Drop the graphs that were captured before the bug was planted.
     with pytest.raises((AssertionError, RuntimeWarning)):
         check(model, prompt(3, 9), **options)
+
+
+@pytest.mark.parametrize("kind", families.HYBRIDS)
+def test_in_bfloat16(kind):
+    model, stats = families.build(kind).bfloat16(), Stats()
+    generate(model, **prompt(2, 9), max_new_tokens=8, nodes=8, stats=stats)
+    assert stats.method == "tree"
 
 
 def test_a_layer_that_a_kernel_has_taken_over(monkeypatch):

@@ -18,6 +18,7 @@ from treespec.cpu import _kernels
 WINDOW_SECONDS = 0.1  # of work, over which the thread's share of a core is measured
 BUSY_SHARE = 0.75  # A thread that ran for less of that time had to share its core.
 HOLD_SECONDS = 10  # before the threads may spin again, and the share is measured anew
+USERS_CHOICES = "GOMP_SPINCOUNT", "OMP_WAIT_POLICY"
 
 
 class Sharing:
@@ -25,16 +26,17 @@ class Sharing:
         self._elapsed = self._ran = self._held_until = 0.0
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self, device: torch.device) -> Iterator[None]:
         """Measures work that would keep the calling thread running on an idle machine."""
         start, ran = perf_counter(), thread_time()
         yield
-        if start < self._held_until:
+        if device.type != "cpu" or start < self._held_until:
             return
         self._elapsed += perf_counter() - start
         self._ran += thread_time() - ran
         if self._elapsed >= WINDOW_SECONDS:
-            if self._ran < BUSY_SHARE * self._elapsed and torch.get_num_threads() > 1:
+            is_ours = torch.get_num_threads() > 1 and not any(map(os.getenv, USERS_CHOICES))
+            if is_ours and self._ran < BUSY_SHARE * self._elapsed:
                 self._held_until = perf_counter() + HOLD_SECONDS
                 Thread(target=_hold_a_team, name="treespec-sharing", daemon=True).start()
             self._elapsed = self._ran = 0

@@ -24,6 +24,7 @@
 #define STREAMED_ROWS 8
 #define STREAM_LEAD 1024 /* how far ahead a stream is prefetched, in bytes, if it is read once */
 #define STRIP_DEPTH 16
+#define LINES_AHEAD 4
 
 /* A job's work on one block of its rows. */
 typedef struct {
@@ -204,9 +205,13 @@ TARGET static void multiply_strips(const Product *job, int64_t low, int64_t high
     memset(lines.data, 0, 4 * STRIP_DEPTH * lines.row);
     for (int64_t start = 0; start < job->depth; start += STRIP_DEPTH) {
         const int64_t depth = MIN(STRIP_DEPTH, job->depth - start);
-        for (int64_t k = 0; k < depth; k++)
-            widen(lines.data + k * lines.row, weights + (start + k) * job->stride, high - low,
-                  job->dtype);
+        for (int64_t k = 0; k < depth; k++) {
+            const char *line = weights + (start + k) * job->stride;
+            /* The lines lie too far apart for the processor to foresee them. */
+            for (int64_t at = 0; at < (high - low) * bytes_of(job->dtype); at += CACHE_LINE)
+                __builtin_prefetch((const void *)((uintptr_t)line + LINES_AHEAD * job->stride + at));
+            widen(lines.data + k * lines.row, line, high - low, job->dtype);
+        }
         const Matrix inputs = {job->inputs + start, job->line, 1};
         accumulate(inputs, lines, totals, job->rows, depth, rounded_up(high - low, STRIP));
     }

@@ -1,7 +1,6 @@
 """The decode loop. It steps the requests in the slots, which join and leave between steps."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 
 import numpy as np
 
@@ -80,7 +79,7 @@ class Batch:
         room = self.target.room(self.slots.past, self.slots.remaining > 0)
         plan = self.planner.plan(self._propose(requests, room), room)
         self.watch.lap("draft" if plan.drafted else "bookkeeping")
-        with SHARING.watching() if self.slots.workspace.device.type == "cpu" else nullcontext():
+        with SHARING.watching(self.slots.workspace.device):
             verified = self.runner.run(plan.tree, plan.size.rows)
 
         emitted: list[list[int]] = [[]] * len(self.slots)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache, DynamicLayer, EncoderDecoderCache
 
+from treespec.cpu._sharing import SHARING
 from treespec.decode._devices import wait_for
 from treespec.decode._protocols import UNBOUNDED, Output
 from treespec.targets import _transformers
@@ -170,8 +171,10 @@ class PlainSteps:
         return found, is_one_token and cache is not None and found.get(self.keyword) is cache
 
     def _forward(self, inputs: dict[str, Any]) -> Any:
-        if not self.takes_shortcuts:
-            return self.model(**inputs)
+        with SHARING.watching(self.text.device):
+            return self._by_shortcuts(inputs) if self.takes_shortcuts else self.model(**inputs)
+
+    def _by_shortcuts(self, inputs: dict[str, Any]) -> Any:
         tokens, mask = inputs.get("input_ids"), self.mask
         if self.attends and getattr(self.cache, "is_compileable", False) and tokens is not None:
             # transformers makes a square mask for a static cache, which a whole pass cannot take.

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
@@ -47,7 +48,17 @@ def in_float32(model: Any, *, narrows: bool) -> Iterator[None]:
             stack.enter_context(torch.autocast(device.type, enabled=False))
         if narrows or any(each.dtype in HALF for each in weights) or uses_tf32(device):
             stack.enter_context(_Widening(narrows))
+            stack.enter_context(_WideningConvolutions())
         yield
+
+
+class _WideningConvolutions(TorchFunctionMode):
+    """A convolution checks the dtype of its bias before a dispatch mode sees it."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.conv1d, torch.conv2d):
+            args, kwargs = tree_map(_widened, (args, kwargs))
+        return func(*args, **kwargs or {})
 
 
 class _Widening(TorchDispatchMode):

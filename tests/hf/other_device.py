@@ -15,6 +15,7 @@ from tests.heads.test_decoding import TINY, load_target
 from tests.hf import families, tiny
 from tests.hf.families import Decoys, prompt
 from treespec.hf import Stats, generate
+from treespec.targets import _verdict
 
 aten = torch.ops.aten
 INDEXING = aten.index, aten.index_put_, aten._index_put_impl_
@@ -113,5 +114,6 @@ def main():
 if __name__ == "__main__":
     _setup_privateuseone_for_python_backend()
     DEVICE = torch.device("privateuseone", 0)
+    _verdict._modes = list  # These modes are the device, and no user's code.
     main()
     print("equal")

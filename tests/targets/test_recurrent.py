@@ -15,7 +15,7 @@ from tests.hf.planting import plant
 from treespec import TreeShape
 from treespec.decode._batch import Batch
 from treespec.decode._graphs import Graphs
-from treespec.hf import Stats, Stats, disable, generate
+from treespec.hf import Stats, disable, generate
 from treespec.targets._cache import Loan
 from treespec.targets._transformers import CACHE
 from treespec.targets.recurrent import _convolution, _delta_rule, _mamba2

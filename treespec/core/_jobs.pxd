@@ -164,6 +164,7 @@ cdef extern from "treespec/detail/jobs.h" nogil:
     bint ts_is_end_token(const ts_truncate_job* job, int64_t token)
     int64_t ts_limited_count(const ts_truncate_job* job, int64_t request)
     void ts_truncate_entry(const ts_truncate_job* job, int64_t request, int64_t i, int64_t count)
+    void ts_pad_tree(ts_tree tree, int64_t request, int64_t size)
     void ts_stack_row(const ts_stack_job* job, int64_t index, int64_t row)
     int64_t ts_chunk_count(int64_t tokens)
     void ts_fill_row(const ts_fill_job* job, int64_t request, int64_t row)

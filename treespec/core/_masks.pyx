@@ -1,7 +1,6 @@
 """What the target model needs besides tokens: positions and attention masks."""
 
-from libc.stdint cimport INT64_MAX, int64_t, uint16_t, uint32_t, uint64_t
-from libc.string cimport memcpy, memset
+from libc.stdint cimport INT64_MAX, int64_t
 
 from treespec.core._arrays cimport (
     HOST,
@@ -9,6 +8,7 @@ from treespec.core._arrays cimport (
     dtype_code,
     dtype_of,
     indexed,
+    name_of,
     null_array,
     view_any,
 )
@@ -27,31 +27,24 @@ from treespec.core._checks cimport (
     whole_number,
 )
 from treespec.core._jobs cimport (
-    TS_BFLOAT16,
     TS_BOOL,
     TS_FLOAT16,
-    TS_FLOAT32,
     TS_INT32,
     TS_INT64,
     TS_OTHER,
     threads_for,
     ts_add,
-    ts_address,
     ts_array,
-    ts_in_range,
     ts_ceil_div,
-    ts_get,
     ts_integer,
     ts_mask_job,
-    ts_set,
     ts_release_gil,
     ts_restore_gil,
     ts_rows_job,
     ts_set_int64,
-    ts_slot_visible,
 )
 from treespec.core._launch cimport any_torch, launch, queue_for
-from treespec.core._tree cimport DEPTHS, PARENTS, Tree, as_tree, extent_of, tree_fields
+from treespec.core._tree cimport DEPTHS, Tree, as_tree, extent_of, tree_fields
 from treespec.cuda._driver cimport Kernel
 
 cdef Kernel POSITION_IDS = Kernel("masks.position_ids")
@@ -65,10 +58,10 @@ cdef enum:
     THREAD_BYTES = 512
 
 
-# One row of a mask.
-cdef struct Line:
-    char* data
-    int64_t stride, itemsize
+cdef extern from "treespec/detail/masks.h" nogil:
+    void ts_write_bit_mask(ts_rows_job job)
+    void ts_set_mask_dtype(ts_mask_job* job, int64_t dtype)
+    void ts_write_attention_mask(ts_mask_job job, int64_t request)
 
 
 def position_ids(tree, position=0, *, out=None):
@@ -111,14 +104,12 @@ def bit_mask(tree, *, out=None):
 cdef int write_bit_mask(Tree tree, ts_array out, bint with_torch) except -1:
     """Writes ``ceil(N / 32)`` words per row. If `out` is under 32 bits, it gets their low bits."""
     cdef ts_rows_job job
-    cdef int64_t words = ts_ceil_div(tree.width, 32)
-    job.out = out
+    job.out, job.tree = out, tree_fields(tree)
     if tree.device == HOST:
-        state = ts_release_gil(tree.requests * tree.width * words)
-        write_bits(tree, job, words)
+        state = ts_release_gil(tree.requests * tree.width * ts_ceil_div(tree.width, 32))
+        ts_write_bit_mask(job)
         ts_restore_gil(state)
     else:
-        job.tree = tree_fields(tree)
         launch(BIT_MASK, queue_for(tree, with_torch), ts_ceil_div(tree.requests * tree.width, 8),
                8 * 32, &job, sizeof(job))
     return 0
@@ -149,22 +140,22 @@ def attention_mask(
     if padding_mask is not None:
         padding_owner = view_padding(checked, padding_mask, cached, length is None, &padding, &job)
 
-    cdef int code = mask_dtype(dtype, out, &job)
+    cdef int code = mask_dtype(dtype, out)
     result = result_array(out, "out", checked.place, extent_of(checked, job.columns), code, &v)
     check_outside(checked, span_of(&v), "tree")
     check_apart(span_of(&v), span_of_value(&job.past, checked.requests), "past")
     if padding_mask is not None:
         check_apart(span_of(&v), span_of(&padding), "padding_mask")
-    job.out, job.itemsize = indexed(&v, checked.batch), v.itemsize
+    job.out, job.tree = indexed(&v, checked.batch), tree_fields(checked)
+    ts_set_mask_dtype(&job, code)
 
     cdef int64_t request, thread_bytes, rows = checked.requests * checked.width
     if checked.device == HOST:
         state = ts_release_gil(rows * job.columns / 8)
         for request in range(checked.requests):
-            write_mask(checked, job, request)
+            ts_write_attention_mask(job, request)
         ts_restore_gil(state)
     elif rows:
-        job.tree = tree_fields(checked)
         job.tiles = min(ts_ceil_div(MASK_BLOCKS, rows),
                         ts_ceil_div(job.columns * job.itemsize, TILE_BYTES))
         # With enough blocks to fill the card, a thread writes more, so that its set-up pays.
@@ -172,7 +163,7 @@ def attention_mask(
         launch(ATTENTION_MASK, queue_for(checked, any_torch(past_owner, padding_owner, result)),
                rows * job.tiles, threads_for(job.columns * job.itemsize // thread_bytes, 256),
                &job, sizeof(job))
-    return checked.place.export(result) if out is None else out
+    return checked.place.export(result, name_of(code)) if out is None else out
 
 
 cdef int64_t count_columns(Tree tree, length, ts_mask_job* job) except -1:
@@ -203,8 +194,8 @@ cdef object view_padding(Tree tree, mask, int64_t cached, bint exact, View* v, t
     return owner
 
 
-cdef int mask_dtype(dtype, out, ts_mask_job* job) except -1:
-    """Returns the code of `dtype`, or else of `out`'s dtype. Sets job.visible and job.hidden."""
+cdef int mask_dtype(dtype, out) except -1:
+    """Returns the code of `dtype`, or else of `out`'s dtype."""
     cdef View v
     cdef int code = TS_BOOL
     if dtype is not None:
@@ -214,14 +205,6 @@ cdef int mask_dtype(dtype, out, ts_mask_job* job) except -1:
         code = v.dtype if TS_FLOAT16 <= v.dtype <= TS_BOOL else TS_BOOL
     if not TS_FLOAT16 <= code <= TS_BOOL:
         raise TypeError(f"dtype must be bool, float16, bfloat16, float32 or float64, got {dtype}")
-    job.visible = code == TS_BOOL
-    job.hidden = (
-        0 if code == TS_BOOL
-        else 0xFBFFULL if code == TS_FLOAT16
-        else 0xFF7FULL if code == TS_BFLOAT16
-        else 0xFF7FFFFFULL if code == TS_FLOAT32
-        else 0xFFEFFFFFFFFFFFFFULL
-    )
     return code
 
 
@@ -232,116 +215,3 @@ cdef inline void write_positions(Tree tree, ts_rows_job job) noexcept nogil:
         position, depths = ts_integer(&job.position, request), &tree.planes[DEPTHS, request, 0]
         for row in range(tree.width):
             ts_set_int64(&job.out, request, row, 0, ts_add(position, depths[row]))
-
-
-cdef inline void write_bits(Tree tree, ts_rows_job job, int64_t words) noexcept nogil:
-    cdef int64_t request, row, parent, word, bits
-    for request in range(tree.requests):
-        for row in range(tree.width):
-            parent = tree.planes[PARENTS, request, row]
-            for word in range(words):
-                bits = ts_get(&job.out, request, parent, word) if ts_in_range(parent, row) else 0
-                bits |= <int64_t>(word == row >> 5) << (row & 31)
-                ts_set(&job.out, request, row, word, bits)
-
-
-cdef inline void put(Line line, int64_t column, uint64_t value) noexcept nogil:
-    cdef char* address = line.data + column * line.stride
-    cdef uint16_t half = value
-    cdef uint32_t single = value
-    if line.itemsize == 1:
-        address[0] = value
-    elif line.itemsize == 2:
-        memcpy(address, &half, 2)
-    elif line.itemsize == 4:
-        memcpy(address, &single, 4)
-    else:
-        memcpy(address, &value, 8)
-
-
-cdef inline void fill(Line line, int64_t start, int64_t end, uint64_t value) noexcept nogil:
-    cdef char* first = line.data + start * line.stride
-    cdef int64_t column, done, step, size = (end - start) * line.itemsize
-    if start >= end:
-        return
-    if line.stride != line.itemsize:
-        for column in range(start, end):
-            put(line, column, value)
-    elif line.itemsize == 1 or value == 0:
-        memset(first, value, size)
-    else:
-        done = min(end - start, 16)
-        for column in range(start, start + done):
-            put(line, column, value)
-        done *= line.itemsize
-        while done < size:
-            step = min(done, size - done, 8192)
-            memcpy(first + done, first, step)
-            done += step
-
-
-cdef inline void copy(Line line, const char* source, int64_t start, int64_t end) noexcept nogil:
-    cdef int64_t column
-    if line.stride == line.itemsize:
-        memcpy(line.data + start * line.stride, source + start * line.stride,
-               (end - start) * line.stride)
-        return
-    for column in range(start, end):
-        memcpy(line.data + column * line.stride, source + column * line.stride, line.itemsize)
-
-
-cdef inline void write_mask(Tree tree, ts_mask_job job, int64_t request) noexcept nogil:
-    """Writes the root's mask. Every other row copies its parent's mask, and unmasks its own slot.
-
-    A padding row copies the root's mask, and hides the root.
-    """
-    cdef const int64_t* parents = &tree.planes[PARENTS, request, 0]
-    cdef int64_t width = tree.width, row, parent
-    cdef int64_t past = max(0, min(ts_integer(&job.past, request), job.columns - width))
-    cdef Line root = Line(ts_address(&job.out, request, 0, 0), job.out.strides[2], job.itemsize)
-    cdef Line line = root
-    cdef int64_t first, seen
-    first, seen = write_prefix(&job, request, root, past)
-    fill(root, past, job.columns, job.hidden)
-    put(root, past, job.visible)
-    for row in range(1, width):
-        line.data = ts_address(&job.out, request, row, 0)
-        parent = parents[row] if ts_in_range(parents[row], row) else -1
-        copy(line, ts_address(&job.out, request, max(parent, 0), 0), 0, job.columns)
-        put(line, past + row, job.visible)
-        if parent < 0:
-            put(line, past, job.hidden)
-        elif ts_add(tree.planes[DEPTHS, request, row], seen) >= job.window:
-            hide_oldest(line, first, past + row, job.hidden)
-
-
-cdef inline (int64_t, int64_t) write_prefix(
-    const ts_mask_job* job, int64_t request, Line line, int64_t past
-) noexcept nogil:
-    """Writes the root's mask over the cached slots.
-
-    Returns the first slot inside the window, and the number of visible cached slots.
-    """
-    cdef int64_t first = past, seen = 0
-    cdef bint visible
-    if job.padding.data == NULL:
-        seen = min(past, job.window - 1)
-        first = past - seen
-        fill(line, first, past, job.visible)
-    while job.padding.data and first > 0 and seen < job.window - 1:
-        first -= 1
-        visible = ts_slot_visible(job, request, first)
-        put(line, first, job.visible if visible else job.hidden)
-        seen += visible
-    fill(line, 0, first, job.hidden)
-    return first, seen
-
-
-cdef inline void hide_oldest(Line line, int64_t start, int64_t end, uint64_t hidden) noexcept nogil:
-    """Hides the first visible slot in start..end: a full window slides by one key per depth."""
-    cdef int64_t column
-    for column in range(start, end):
-        # Every byte of a float's hidden value is nonzero, and a boolean's is zero.
-        if (line.data[column * line.stride] != 0) != (hidden != 0):
-            put(line, column, hidden)
-            return

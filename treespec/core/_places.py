@@ -29,8 +29,11 @@ class Place:
         """Memory to write a result into. `dtype` is a name, or one of this library's dtypes."""
         return np.empty(shape, _numpy_dtype(dtype))
 
-    def export(self, array: Any) -> Any:
-        """Converts an array from `empty` or `upload` into the type that the caller gets."""
+    def export(self, array: Any, dtype: Any = None) -> Any:
+        """Converts an array from `empty` or `upload` into the type that the caller gets.
+
+        `dtype` is what `empty` was asked for. Integers and booleans can do without it.
+        """
         return array
 
     def upload(self, array: np.ndarray) -> Any:
@@ -52,7 +55,7 @@ class TorchHost(Place):
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Any:
         return _torch_empty(shape, dtype, "cpu")
 
-    def export(self, array: Any) -> Any:
+    def export(self, array: Any, dtype: Any = None) -> Any:
         return sys.modules["torch"].from_numpy(array) if isinstance(array, np.ndarray) else array
 
 
@@ -103,10 +106,14 @@ class Foreign(Place):
         self.namespace = namespace
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Any:
-        return self.holder.empty(shape, dtype)
+        name = dtype_name(dtype)
+        return self.holder.empty(shape, _carrier(name) or name)
 
-    def export(self, array: Any) -> Any:
-        return self.namespace.from_dlpack(array)
+    def export(self, array: Any, dtype: Any = None) -> Any:
+        imported = self.namespace.from_dlpack(array)
+        if dtype is None or not _carrier(name := dtype_name(dtype)):
+            return imported
+        return imported.view(getattr(self.namespace, name))
 
     def upload(self, array: np.ndarray) -> Any:
         return self.holder.upload(array)
@@ -144,19 +151,37 @@ def is_cupy(array: Any) -> bool:
     return isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
 
+def is_immutable(array: Any) -> bool:
+    """Whether the array's copies and lazy results share its memory, although DLPack does not say.
+
+    A write into such an array would change those too.
+    """
+    return _is_immutable(type(array))  # type: ignore[arg-type]
+
+
+@cache
+def _is_immutable(kind: type) -> bool:
+    return any(base.__module__.startswith(("jax", "mlx.")) for base in kind.__mro__)
+
+
 def device_name(device: int) -> str:
     return "the host" if device == HOST else f"cuda:{device}"
 
 
 def dtype_name(dtype: Any) -> str:
-    """The name of a NumPy, CuPy or torch dtype, without the library: "float32", for example."""
-    text = str(dtype).removeprefix("torch.")
-    if text == "bfloat16" or type(dtype).__module__ == "torch":
+    """The name of any library's dtype, without the library: "float32", for example."""
+    text = str(dtype).removeprefix("torch.").removeprefix("mlx.core.")
+    if text == "bfloat16" or type(dtype).__module__ in ("torch", "mlx.core"):
         return text
     try:
         return str(np.dtype(dtype).name)
     except (TypeError, ValueError):
         return repr(dtype)
+
+
+def _carrier(name: str) -> str | None:
+    """The integers that carry a float's bits, if NumPy cannot export that float through DLPack."""
+    return "uint16" if name == "bfloat16" else "uint8" if name.startswith("float8_") else None
 
 
 def _numpy_dtype(dtype: Any) -> Any:

@@ -33,6 +33,7 @@ from treespec.core._jobs cimport (
     ts_assign_job,
     ts_in_range,
     ts_get,
+    ts_pad_tree,
     ts_release_gil,
     ts_restore_gil,
     ts_stack_job,
@@ -65,8 +66,10 @@ cdef class Tree(Block):
         owner = view_integers(tokens, "tokens", &v)
         batch = batch_of(&v, "tokens", 1, "N")
         width = check_width(v.shape[v.ndim - 1], "tokens")
+        if isinstance(tokens, (list, tuple)):
+            tokens = owner
         self.allocate(place_of(tokens, &v), batch, width, TREE_PLANES)
-        self.assign(owner if isinstance(tokens, (list, tuple)) else tokens, parents)
+        self.assign(tokens, parents)
 
     @staticmethod
     def empty(width, *, batch=None, like=None):
@@ -315,12 +318,4 @@ cdef void assign_request(Tree tree, const ts_assign_job* job, int64_t request) n
 
 cdef void pad_tree(Tree tree, int64_t request, int64_t size) noexcept nogil:
     """Sets the root's parent and depth, pads the rows from `size` on, and records the size."""
-    cdef int64_t* tokens = &tree.planes[TOKENS, request, 0]
-    cdef int64_t* parents = &tree.planes[PARENTS, request, 0]
-    cdef int64_t* depths = &tree.planes[DEPTHS, request, 0]
-    cdef int64_t row
-    parents[0] = depths[0] = 0
-    for row in range(size, tree.width):
-        tokens[row] = depths[row] = 0
-        parents[row] = row
-    tree.totals[request] = size
+    ts_pad_tree(tree_fields(tree), request, size)

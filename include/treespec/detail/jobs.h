@@ -10,6 +10,17 @@ typedef struct {
     ts_array tokens, parents; /* if left out, the tree becomes a root and padding */
 } ts_assign_job;
 
+/* Sets the root's parent and depth, pads the rows from `size` on, and records the size. */
+TS_INLINE void ts_pad_tree(ts_tree tree, int64_t request, int64_t size) {
+    const int64_t first = request * tree.width;
+    tree.parents[first] = tree.depths[first] = 0;
+    for (int64_t row = size; row < tree.width; row++) {
+        tree.tokens[first + row] = tree.depths[first + row] = 0;
+        tree.parents[first + row] = row;
+    }
+    tree.sizes[request] = size;
+}
+
 /* The trees' addresses are stored in the job itself, so that nothing is uploaded. */
 #define TS_STACKED_TREES 64
 
@@ -169,7 +180,7 @@ TS_INLINE int64_t ts_cost(const ts_array *logprobs, int64_t request, int64_t i, 
     float logprob = ts_load_float(ts_address(logprobs, request, i, j), logprobs->dtype);
     uint32_t positive = ts_float_bits(logprob) <= 0x7F800000u;
     uint32_t bits = ts_float_bits(ts_capped(logprob, 4096)) & (positive - 1);
-    return (int64_t)ts_round(ts_bits_float(bits) * 0x1p28f);
+    return (int64_t)ts_round(ts_bits_float(bits) * (float)(1 << 28));
 }
 
 TS_INLINE int64_t ts_add_cost(int64_t a, int64_t b) { return ts_min(a + b, TS_MAX_COST); }

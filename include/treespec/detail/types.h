@@ -1,5 +1,6 @@
 /* Strided arrays of any element type, read the same way by host code and kernels.
- * Everything under detail/ is private. */
+ * Everything under detail/ is private. treespec.h includes this file, so it must be strict C99 and
+ * C++11, which has no hexadecimal floats. */
 #ifndef TREESPEC_TYPES_H
 #define TREESPEC_TYPES_H
 
@@ -24,8 +25,11 @@ typedef unsigned long long uint64_t;
 #else
 #define TS_INLINE static inline __attribute__((always_inline))
 /* Host arrays need not be aligned. */
-#define TS_AT(type, address) \
-    (((struct __attribute__((packed, may_alias)) { type value; } *)(address))->value)
+#define TS_UNALIGNED(type) typedef type __attribute__((aligned(1), may_alias)) ts_unaligned_##type;
+TS_UNALIGNED(int8_t) TS_UNALIGNED(int16_t) TS_UNALIGNED(int32_t) TS_UNALIGNED(int64_t)
+TS_UNALIGNED(uint8_t) TS_UNALIGNED(uint16_t) TS_UNALIGNED(uint32_t) TS_UNALIGNED(uint64_t)
+TS_UNALIGNED(float) TS_UNALIGNED(double)
+#define TS_AT(type, address) (*(ts_unaligned_##type *)(address))
 #endif
 
 #define TS_MAX_DIMS 8
@@ -92,13 +96,14 @@ TS_INLINE float ts_capped(float value, float limit) {
 /* Rounds a value in [0, 2^52) to the nearest integer. Adding 2^52 leaves that integer in the low
  * bits, and vectorises on every instruction set. */
 TS_INLINE uint64_t ts_round(double value) {
-    return ts_double_bits(value + 0x1p52) - ts_double_bits(0x1p52);
+    const double shift = (double)(1ll << 52);
+    return ts_double_bits(value + shift) - ts_double_bits(shift);
 }
 
 TS_INLINE float ts_widen_float16(uint16_t bits) {
     uint32_t magnitude = bits & 0x7FFFu;
     /* Subnormals go through an integer, so that flush-to-zero cannot touch them. */
-    uint32_t small = ts_float_bits((float)(int32_t)magnitude * 0x1p-24f);
+    uint32_t small = ts_float_bits((float)(int32_t)magnitude * (1.0f / (1 << 24)));
     uint32_t normal = (magnitude << 13) + (magnitude >= 0x7C00u ? 0x70000000u : 0x38000000u);
     return ts_bits_float((magnitude < 0x400u ? small : normal) | (uint32_t)(bits & 0x8000u) << 16);
 }
@@ -125,7 +130,8 @@ TS_INLINE float ts_load_float(const char *address, int64_t dtype) {
     if (dtype == TS_FLOAT16) return ts_widen_float16(TS_AT(uint16_t, address));
     /* Kernels flush a subnormal result to zero, so the host does too. */
     double wide = TS_AT(double, address);
-    return wide < 0x1p-126 && wide > -0x1p-126 ? 0.0f : (float)wide;
+    const double smallest = 1.0 / (double)(1ull << 63) / (double)(1ull << 63); /* 2^-126 */
+    return wide < smallest && wide > -smallest ? 0.0f : (float)wide;
 }
 
 TS_INLINE double ts_load_real(const char *address, int64_t dtype) {

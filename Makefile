@@ -18,7 +18,7 @@ test: dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile -m 'not long'
 
 # What CI has no time for.
-test-long: dev
+test-long: dev $(VENV)/long
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m long
 	BAD_INPUTS=150 $(MAKE) sanitize
 	$(MAKE) test-oldest
@@ -37,6 +37,12 @@ $(VENV)/oldest: | $(BIN)/python
 # transformers imports it wherever it is installed, which would slow every test's start.
 $(VENV)/torchao: | $(BIN)/python
 	$(BIN)/pip install -q --no-deps --target $@ torchao==0.18.0
+
+# What only the long tests import. llama.cpp is built from source, in a few minutes.
+$(VENV)/long: | $(BIN)/python
+	CMAKE_ARGS=-DLLAVA_BUILD=OFF $(BIN)/pip install -q --no-deps --target $@ \
+		--no-binary llama-cpp-python llama-cpp-python==0.3.38 diskcache gguf==0.19.0 \
+		jax==0.10.2 jaxlib==0.10.2 opt_einsum mlx==0.32.5 mlx-cpu==0.32.5
 
 # The real SGLang on the CPU. Its wheel is for Python 3.12 and CUDA, and runs without its binaries.
 SGLANG := build/sglang

@@ -1,5 +1,6 @@
 import os
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -73,6 +74,13 @@ def device_log():
     """What the emulated device was asked to do."""
     emulated_cupy.log.clear()
     return emulated_cupy.log
+
+
+@pytest.fixture
+def long_packages(monkeypatch):
+    """Imports from the separate folder that `make test-long` fills, with JAX and llama.cpp."""
+    monkeypatch.syspath_prepend(Path(sys.prefix, "long"))
+    return pytest.importorskip
 
 
 @pytest.fixture

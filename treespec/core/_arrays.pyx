@@ -6,6 +6,7 @@ here: NumPy by its C API, torch through `_tensors`, and the rest by slower proto
 
 cimport numpy as cnp
 from cpython.buffer cimport PyObject_CheckBuffer
+from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from libc.stdint cimport int64_t, uintptr_t
 
@@ -25,7 +26,7 @@ from treespec.core._tensors cimport is_torch, view_tensor
 
 import numpy as np
 
-from treespec.core._places import DTYPES, NUMPY, dtype_name, is_cupy, place_for
+from treespec.core._places import DTYPES, NUMPY, dtype_name, is_cupy, is_immutable, place_for
 from treespec.cuda._launcher import import_cupy
 
 cnp.import_array()
@@ -137,7 +138,7 @@ cdef object view_exporter(object array, str name, View* v):
     except TypeError:
         capsule = array.__dlpack__(**options)
     view_capsule(capsule, name, v)
-    if type(array).__module__.startswith("jax"):  # JAX does not flag its arrays as read-only.
+    if is_immutable(array):
         v.writable = False
     return capsule
 
@@ -155,6 +156,21 @@ cdef object view_cupy(object array, str name, View* v):
     v.itemsize = array.dtype.itemsize
     v.device = array.device.id
     v.writable = True
+    return array
+
+
+cdef object from_integers(list items):
+    """A flat list of plain integers as an array, or None. NumPy's general way is far slower."""
+    cdef cnp.npy_intp at, count = len(items)
+    cdef int overflow = 0
+    array = cnp.PyArray_SimpleNew(1, &count, cnp.NPY_INT64)
+    cdef int64_t* values = <int64_t*>cnp.PyArray_DATA(<cnp.ndarray>array)
+    for at in range(count):
+        if type(items[at]) is not int:
+            return None
+        values[at] = PyLong_AsLongLongAndOverflow(items[at], &overflow)
+        if overflow:
+            return None
     return array
 
 
@@ -207,6 +223,8 @@ cdef int check_aligned(const View* v, str name) except -1:
 cdef inline object view_array(object array, str name, bint as_stored, View* v):
     if cnp.PyArray_Check(array):
         return view_numpy(<cnp.ndarray>array, name, v)
+    if type(array) is list and (integers := from_integers(array)) is not None:
+        return view_numpy(integers, name, v)
     if is_torch(array):
         owner = view_tensor(array, name, as_stored, v)
     else:

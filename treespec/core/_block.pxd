@@ -17,6 +17,7 @@ cdef class Block:
     cdef int64_t plane     # the distance from one plane to the next, in int64 words
     cdef int64_t* data     # this block's part of the first plane
     cdef int64_t* total_data
+    # These two are valid only while the block lives: index them, and never pass them to Python.
     cdef int64_t[:, :, ::1] planes  # [field, request, row]; on the host only
     cdef int64_t[::1] totals        # [request]; on the host only
     cdef bint is_numpy     # if so, autograd need not be told of writes

@@ -1,6 +1,7 @@
 """The storage that Tree and Accepted share."""
 
-from libc.stdint cimport INT32_MAX, int64_t, uintptr_t
+cimport numpy as cnp
+from libc.stdint cimport INT32_MAX, INT64_MAX, int64_t, uintptr_t
 
 from treespec.capi cimport TREESPEC_ROW_LIMIT
 from treespec.core._arrays cimport HOST, UNBATCHED, View, new_array, place_of, requests_in, view_any
@@ -10,6 +11,15 @@ from treespec.core._tensors cimport mark_written
 import numpy as np
 
 from treespec.core._places import NUMPY, Foreign, device_name
+
+cnp.import_array()
+
+# Acquiring a memoryview takes longer than a whole step. So every block starts from a copy of these
+# two, and points it at its own storage, which it keeps alive itself. Such a memoryview must not
+# outlive its block, or be handed to Python.
+cdef int64_t[:, :, ::1] ANY_PLANES = np.empty((0, 0, 0), np.int64)
+cdef int64_t[::1] ANY_TOTALS = np.empty(0, np.int64)
+cdef int64_t MAX_WORDS = INT64_MAX // 8
 
 
 cdef class Block:
@@ -21,11 +31,16 @@ cdef class Block:
     """
 
     cdef int allocate(self, object place, int64_t batch, int64_t width, int planes) except -1:
-        words = <object>requests_in(batch) * (planes * width + 1)
-        # Host storage is always a NumPy array: memoryviews need the buffer protocol, which torch
-        # tensors lack.
-        holder = NUMPY if place.device == HOST else place
-        return self.adopt(place, holder.empty((words,), "int64"), batch, width, planes)
+        cdef cnp.npy_intp words
+        if requests_in(batch) > MAX_WORDS // (planes * width + 1):
+            raise ValueError(f"a batch of {batch} with {width} rows each is too big for any memory")
+        words = requests_in(batch) * (planes * width + 1)
+        # Host storage is always a NumPy array, which is far quicker to make than a tensor.
+        if place is NUMPY or place.device == HOST:
+            storage = cnp.PyArray_SimpleNew(1, &words, cnp.NPY_INT64)
+        else:
+            storage = place.empty((words,), "int64")
+        return self.adopt(place, storage, batch, width, planes)
 
     cdef int adopt(
         self, object place, object storage, int64_t batch, int64_t width, int planes
@@ -35,14 +50,12 @@ cdef class Block:
         if self.storage is not None:
             raise TypeError(f"a {type(self).__name__} cannot be initialised twice")
         view_any(storage, "storage", &v)
-        if v.device == HOST:
-            self.planes = storage[:planes * requests * width].reshape(planes, requests, width)
-            self.totals = storage[planes * requests * width:]
         self.place, self.device, self.storage = place, v.device, storage
         self.batch, self.requests, self.width = batch, requests, width
         self.data, self.span, self.plane = <int64_t*>v.data, span_of(&v), requests * width
         self.plane_count, self.total_data = planes, self.data + planes * self.plane
         self.fields, self.is_numpy = [None] * (planes + 1), place is NUMPY
+        point_memoryviews(self)
         return 0
 
     cdef int allocate_like(self, object width, object batch, object like, int planes) except -1:
@@ -69,15 +82,13 @@ cdef class Block:
             if not -self.requests <= start < self.requests:
                 raise IndexError(f"index must be within the batch of {self.requests}, got {start}")
             start, view.batch, view.requests = start + self.requests * (start < 0), UNBATCHED, 1
-        if self.device == HOST:
-            view.planes = self.planes[:, start:start + view.requests]
-            view.totals = self.totals[start:start + view.requests]
         view.base, view.first = self.owner(), self.first + start
         view.place, view.device, view.storage = self.place, self.device, self.storage
         view.plane, view.plane_count, view.span = self.plane, self.plane_count, self.span
         view.data, view.total_data = self.data + start * self.width, self.total_data + start
         view.width, view.is_numpy = self.width, self.is_numpy
         view.fields = [None] * len(self.fields)
+        point_memoryviews(view)
         return view
 
     cdef Block owner(self):
@@ -108,12 +119,14 @@ cdef class Block:
             return view
         shape = () if self.batch == UNBATCHED else (self.batch,)
         shape += (self.width,) * (index < self.plane_count)
-        is_copy = isinstance(self.place, Foreign)  # from_dlpack may copy, so never cache its result
+        # Another library may take its arrays for immutable, and read them later. So it gets a copy,
+        # which the next refill cannot change.
+        is_copy = isinstance(self.place, Foreign)
         if self.base is None or is_copy:
             length = self.width if index < self.plane_count else 1
             start = index * self.plane + self.first * length
             view = self.storage[start:start + self.requests * length].reshape(shape)
-            view = self.place.export(view)
+            view = self.place.export(view.copy() if is_copy else view)
         else:  # Slice the base's field, so that both share one autograd version counter.
             view = self.base.field(index)[self.first:self.first + self.requests].reshape(shape)
         if not is_copy:
@@ -163,6 +176,17 @@ cdef class Block:
         raise ValueError(
             f"{name} must have shape {field_shape(extent.batch, extent.rows)}, "
             f"got {field_shape(self.batch, self.width)}")
+
+
+cdef void point_memoryviews(Block block) noexcept:
+    if block.device != HOST:
+        return
+    block.planes, block.totals = ANY_PLANES, ANY_TOTALS
+    block.planes._data, block.totals._data = <char*>block.data, <char*>block.total_data
+    block.planes.shape[0], block.planes.strides[0] = block.plane_count, 8 * block.plane
+    block.planes.shape[1], block.planes.strides[1] = block.requests, 8 * block.width
+    block.planes.shape[2], block.planes.strides[2] = block.width, 8
+    block.totals.shape[0], block.totals.strides[0] = block.requests, 8
 
 
 cdef tuple field_shape(int64_t batch, int64_t width):

@@ -42,6 +42,8 @@ from treespec.core._launch cimport any_torch, launch, queue_at
 from treespec.core._slabs cimport clear_slab, copy_slab, describe_slab, slab_units
 from treespec.cuda._driver cimport Kernel
 
+from treespec.core._places import Foreign
+
 cdef Kernel UNPACK = Kernel("unpack.unpack")
 
 
@@ -65,7 +67,8 @@ def unpack(values, beam_rows, *, out=None):
     place = place_of(values, &v)
     shape = shape_of(&rows) + shape_of(&v)[first + 1:]
     if out is None:
-        result = new_array(place, shape, dtype_of(owner, &v), &written)
+        dtype = result_dtype(place, values, owner, &v)
+        result = new_array(place, shape, dtype, &written)
     else:
         result = view_out(out, owner, &v, shape, &written)
         check_apart(span_of(&written), span_of(&rows), "beam_rows")
@@ -74,7 +77,7 @@ def unpack(values, beam_rows, *, out=None):
     job.rows, job.clears = indexed(&rows, batch), False
     job.beam_count, job.beam_length = rows.shape[first], rows.shape[first + 1]
     run(&job, &v, &written, batch, place, any_torch(owner, row_owner, result))
-    return place.export(result) if out is None else out
+    return place.export(result, dtype) if out is None else out
 
 
 def gather_path(values, accepted, *, out=None):
@@ -94,7 +97,8 @@ def gather_path(values, accepted, *, out=None):
         raise ValueError(f"values must have shape ({leading}, ...), got {shape_of(&v)}")
     place = place_of(values, &v)
     if out is None:
-        result = new_array(place, shape_of(&v), dtype_of(owner, &v), &written)
+        dtype = result_dtype(place, values, owner, &v)
+        result = new_array(place, shape_of(&v), dtype, &written)
     else:
         result = view_out(out, owner, &v, shape_of(&v), &written)
         check_outside(path, span_of(&written), "accepted")
@@ -105,7 +109,14 @@ def gather_path(values, accepted, *, out=None):
     job.rows.strides[0], job.rows.strides[1] = 8 * path.width, 8
     job.beam_count, job.beam_length = path.width, 1
     run(&job, &v, &written, path.batch, place, any_torch(owner, path.storage, result))
-    return place.export(result) if out is None else out
+    return place.export(result, dtype) if out is None else out
+
+
+cdef object result_dtype(place, values, owner, const View* v):
+    # The owner of another library's array is a capsule, which has no name for an unusual dtype.
+    if v.dtype == TS_OTHER and isinstance(place, Foreign):
+        return values.dtype
+    return dtype_of(owner, v)
 
 
 cdef int run(

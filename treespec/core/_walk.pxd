@@ -18,6 +18,10 @@ from treespec.core._jobs cimport TS_MAX_TOKEN, ts_accept_job, ts_release_gil, ts
 from treespec.core._tree cimport PARENTS, TOKENS, Tree, extent_of, tree_fields
 
 
+cdef enum:
+    STACK_STAGING = 1024  # words; a small result then needs no scratch array
+
+
 # The context of a treespec_next_token.
 cdef struct Visitor:
     const void* job
@@ -91,9 +95,10 @@ cdef inline int64_t staging_words(Tree tree) noexcept nogil:
 cdef inline Stop run_rule(
     Tree tree, Accepted out, Rule rule, const void* job, int64_t row_work
 ) except *:
-    """Walks every request into `out`'s scratch, and copies to `out` only if all succeed."""
-    cdef int64_t width = tree.width, request, count, i
-    cdef int64_t* staged = scratch_of(out, staging_words(tree))
+    """Walks every request into scratch memory, and copies to `out` only if all succeed."""
+    cdef int64_t width = tree.width, words = staging_words(tree), request, count, i
+    cdef int64_t on_stack[STACK_STAGING]
+    cdef int64_t* staged = &on_stack[0] if words <= STACK_STAGING else scratch_of(out, words)
     cdef int64_t* path
     cdef int64_t* rows
     cdef int64_t* emitted

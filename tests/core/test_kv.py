@@ -97,3 +97,51 @@ def test_a_batched_cache_needs_its_batch_first(lib, rng):
     accepted = accept(lib.tree(*plain.random_trees(rng, 2, 3)), lib.array(np.zeros((2, 3), int)))
     with pytest.raises(ValueError, match="batch of 2 on axis 0"):
         compact_kv(lib.array(np.zeros((3, 5, 4))), accepted, 0)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("layers", [2, 3])
+@pytest.mark.parametrize(("batch_axis", "axis"), [(0, -2), (1, -2), (2, 1), (-1, 0), (-3, 3)])
+def test_the_batch_may_be_on_any_axis(lib, rng, layers, batch_axis, axis):
+    paths, accepted = random_paths(lib, rng, 3, 7)
+    past, values = [0, 5, 2], rng.random((3, 12, layers, 3, 4))
+    cache = lib.array(np.moveaxis(values, (0, 1), (batch_axis, axis)))
+    compact_kv(cache, accepted, lib.array(past), axis=axis, batch_axis=batch_axis)
+    for own, rows, start in zip(values, paths, past, strict=True):
+        own[start : start + len(rows)] = own[np.add(rows, start)]
+    np.testing.assert_array_equal(np.moveaxis(lib.numpy(cache), (batch_axis, axis), (0, 1)), values)
+
+
+@pytest.mark.parametrize("shape", [(3, 3, 8, 4), (3, 3, 2, 8, 4), (3, 2, 3, 2, 8, 4)])
+def test_a_batch_axis_that_is_in_doubt_is_never_guessed_in_silence(lib, rng, shape):
+    _, accepted = random_paths(lib, rng, 3, 7)
+    values = rng.random(shape)
+    guessed, told = [lib.array(values), lib.array(values)], lib.array(values)
+    with pytest.warns(RuntimeWarning, match="has that size too: pass batch_axis") as caught:
+        compact_kv(guessed, accepted, 0)
+    assert [each.filename for each in caught] == [__file__]
+    compact_kv(told, accepted, 0, batch_axis=0)
+    assert lib.list(guessed[0]) == lib.list(told) != values.tolist()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("shape", [(3, 2, 3, 3), (1, 1, 3, 4)])
+def test_a_batch_axis_that_is_in_no_doubt_needs_no_name(rng, shape):
+    accepted = accept(Tree(*plain.random_trees(rng, shape[0], 3)), np.zeros((shape[0], 3), int))
+    compact_kv(np.zeros(shape), accepted, 0)
+
+
+def test_a_bad_batch_axis_is_named(rng):
+    accepted = accept(Tree(*plain.random_trees(rng, 2, 3)), np.zeros((2, 3), int))
+    cache = np.zeros((4, 2, 5, 4))
+    for batch_axis, cause in [
+        (None, r"batch of 2 on axis 0 \(batch_axis\)"),
+        (2, "its slots on another"),
+        (4, "batch_axis must be an axis of a cache"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            compact_kv(cache, accepted, 0, batch_axis=batch_axis)
+    with pytest.raises(TypeError, match="batch_axis must be an integer"):
+        compact_kv(cache, accepted, 0, batch_axis="1")
+    with pytest.raises(ValueError, match="accepted has no batch"):
+        compact_kv(cache, accepted[0], 0, batch_axis=1)

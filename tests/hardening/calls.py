@@ -99,7 +99,13 @@ def valid_calls(seed=0):
         ),
         "compact_kv": (
             ts.compact_kv,
-            {"cache": rng.random((2, 7, 3)), "accepted": accepted, "past": pair, "axis": 1},
+            {
+                "cache": rng.random((2, 7, 3)),
+                "accepted": accepted,
+                "past": pair,
+                "axis": 1,
+                "batch_axis": 0,
+            },
         ),
         "compact_paged_kv": (
             ts.compact_paged_kv,
@@ -131,6 +137,7 @@ def valid_calls(seed=0):
             {"tree": tree, "seq_lens": pair, "total": 70, "out": None},
         ),
         "to_trtllm": (formats.to_trtllm, {"tree": tree, "out": None}),
+        "to_llama_cpp": (formats.to_llama_cpp, {"tree": tree, "past": pair}),
         "to_medusa": (formats.to_medusa, {"topology": shape.topology(), "top_k": 3, "like": pair}),
         "to_eagle": (formats.to_eagle, {"topology": shape.topology(), "top_k": 3}),
         "flex_mask_mod": (formats.flex_mask_mod, {"tree": tree, "past": pair}),

@@ -16,7 +16,8 @@ import treespec as ts
 from tests.hardening.calls import valid_calls
 from treespec import ops
 
-NAMES = [name for name in ops.__all__ if name[0].islower() and name != "tree_attention"]
+MODEL_PARTS = "linear", "tree_attention"  # The core has no such functions.
+NAMES = [name for name in ops.__all__ if name[0].islower() and name not in MODEL_PARTS]
 
 
 def as_tensors(value):
@@ -47,7 +48,8 @@ def both_sides(name, batched=True):
             key: each.item() if np.isscalar(each) and hasattr(each, "item") else each
             for key, each in given.items()
         }
-        given |= {"truncate": {"end_tokens": [2]}, "compact_kv": {"axis": 0}}.get(name, {})
+        given |= {"end_tokens": [2]} if name == "truncate" else {}
+        given |= {"axis": 0, "batch_axis": None} if name == "compact_kv" else {}
         given |= {"axis": 0, "slots": np.arange(5)} if name == "compact_paged_kv" else {}
     tensors = {key: as_tensors(each) for key, each in given.items()}
     result = core(**given)
@@ -266,3 +268,10 @@ def test_meta_and_fake_calls_give_the_shapes(name):
     fakes = {key: all_changed(each, mode.from_tensor) for key, each in given.items()}
     with mode:
         assert shapes(function(**fakes | {"out": function(**fakes)})) == expected
+
+
+def test_compaction_takes_a_batch_axis():
+    expected, given = both_sides("compact_kv")
+    moved = given | {"cache": given["cache"].transpose(0, 1), "axis": 0, "batch_axis": 1}
+    torch.compile(ops.compact_kv, fullgraph=True, backend="aot_eager")(**moved)
+    assert lists(given["cache"]) == expected

@@ -51,6 +51,8 @@ from treespec.core._slabs cimport copy_slab, describe_slab, slab_units
 from treespec.core._tree cimport extent_of
 from treespec.cuda._driver cimport Kernel
 
+import warnings
+
 from treespec.core._overlaps import dummy_array, share_elements
 
 cdef Kernel COMPACT = Kernel("kv.compact")
@@ -65,6 +67,12 @@ cdef enum:
     STACK_ARRAYS = 192  # more arrays than this are described on the heap
     NO_AXIS = -100
     KNOWN_SETS = 61
+
+
+# Where a cache has its slots, pages and requests, as the caller numbers them, or NO_AXIS.
+cdef struct Axes:
+    int slot, page, batch
+    bint guessed  # whether the caller left the batch axis to the default
 
 
 cdef struct Cache:
@@ -90,20 +98,27 @@ cdef struct Parameters:
     ts_cache_array arrays[TS_MANY_ARRAYS]
 
 
-def compact_kv(cache, accepted, past, *, axis=-2):
+def compact_kv(cache, accepted, past, *, axis=-2, batch_axis=None):
     """Moves slot ``past + rows[i]`` to slot ``past + i``, in place, for each accepted row.
 
     `cache` is an array of any dtype, or a (nested) sequence of them, with its slots along `axis`.
-    With a batched `accepted`, axis 0 is the batch. Afterwards the cache holds
-    ``past + accepted.counts`` tokens.
+    Afterwards it holds ``past + accepted.counts`` tokens.
+
+    With a batched `accepted`, the requests lie along `batch_axis`: 1 for ``[layers, B, ...]``. By
+    default that is axis 0, with a warning if another axis could be the batch too.
     """
     cdef Accepted checked = as_accepted(accepted, "accepted")
     cdef ts_compact_job job
     owner = integer_per_request(
         past, "past", checked.device, checked.batch, MAX_POSITION, &job.past)
     job.slots = null_array()
-    compact(cache, checked, &job, NO_AXIS, read_axis(axis), owner,
-            span_of_value(&job.past, checked.requests))
+    cdef Axes axes = Axes(read_axis(axis), NO_AXIS, NO_AXIS, False)
+    if checked.batch != UNBATCHED:
+        axes.guessed = batch_axis is None
+        axes.batch = 0 if axes.guessed else read_axis(batch_axis, "batch_axis")
+    elif batch_axis is not None:
+        raise ValueError(f"batch_axis must be None, as accepted has no batch, got {batch_axis!r}")
+    compact(cache, checked, &job, axes, owner, span_of_value(&job.past, checked.requests))
 
 
 def compact_paged_kv(cache, accepted, slots, *, axis=0):
@@ -123,11 +138,12 @@ def compact_paged_kv(cache, accepted, slots, *, axis=0):
         if len(axis) != 2:
             raise ValueError(f"axis must be an integer or a pair (page, offset), got {axis}")
         page_axis, axis = read_axis(axis[0]), axis[1]
-    compact(cache, checked, &job, page_axis, read_axis(axis), owner, span_of(&v))
+    cdef Axes axes = Axes(read_axis(axis), page_axis, NO_AXIS, False)
+    compact(cache, checked, &job, axes, owner, span_of(&v))
 
 
-cdef int read_axis(axis) except? -1:
-    return whole_number(axis, "axis", -TS_MAX_DIMS, TS_MAX_DIMS - 1)
+cdef int read_axis(axis, str name="axis") except? -1:
+    return whole_number(axis, name, -TS_MAX_DIMS, TS_MAX_DIMS - 1)
 
 
 cdef int flatten(cache, list arrays, int depth) except -1:
@@ -142,15 +158,15 @@ cdef int flatten(cache, list arrays, int depth) except -1:
 
 
 cdef int compact(
-    cache, Accepted accepted, ts_compact_job* job, int page_axis, int axis, index_owner,
-    Span indices,
+    cache, Accepted accepted, ts_compact_job* job, Axes axes, index_owner, Span indices
 ) except -1:
     cdef Cache on_stack[STACK_ARRAYS]
     cdef View v
     cdef list owners = []
     flatten(cache, owners, 0)
     cdef int64_t index, count = len(owners), slots = INT64_MAX
-    cdef uint64_t digest = 1 + TS_MAX_DIMS + axis + 256 * page_axis
+    cdef uint64_t digest = 1 + TS_MAX_DIMS + axes.slot + 256 * axes.page + 65536 * axes.batch
+    cdef bint may_warn = axes.guessed and accepted.batch > 1
     cdef Cache* caches = on_stack
     if count > STACK_ARRAYS:
         caches = <Cache*>malloc(count * sizeof(Cache))
@@ -163,7 +179,7 @@ cdef int compact(
                     raise TypeError("cache must be arrays, as a list cannot change in place")
                 owners[index] = view_stored(owners[index], "cache", &v)
                 take_for_writing(owners[index], &v, "cache")
-                describe(&caches[index], &v, accepted, job.slots.data == NULL, page_axis, axis)
+                describe(&caches[index], &v, accepted, axes)
                 span = caches[index].span
                 if overlaps_block(accepted, span) or overlap(span, indices):
                     raise ValueError("cache must not share memory with the other arguments")
@@ -171,6 +187,8 @@ cdef int compact(
                 if count > 1:
                     error.args = (f"{error} (array {index} of {count})",)
                 raise
+            if may_warn and warn_of_other_batch_axis(&v, axes):
+                may_warn = False
             slots, digest = min(slots, caches[index].layout.slots), hash_layout(digest, &v)
         skip_duplicates(caches, count)
         if count > 1 and known_disjoint[digest % KNOWN_SETS] != digest:
@@ -191,35 +209,50 @@ cdef int compact(
     return 0
 
 
-cdef int find_axis(const View* v, int axis) except -1:
+cdef int find_axis(const View* v, int axis, str name="axis") except -1:
     if not -v.ndim <= axis < v.ndim:
-        raise ValueError(f"axis must be an axis of a cache of shape {shape_of(v)}, got {axis}")
+        raise ValueError(f"{name} must be an axis of a cache of shape {shape_of(v)}, got {axis}")
     return axis + v.ndim if axis < 0 else axis
 
 
-cdef int describe(
-    Cache* cache, const View* v, Accepted accepted, bint dense, int page_axis, int axis
-) except -1:
+cdef bint warn_of_other_batch_axis(const View* v, Axes axes) except -1:
+    """Warns, and returns True, if an axis other than the first could hold the requests.
+
+    Shapes cannot tell ``[B, heads, ...]`` from ``[layers, B, ...]`` when the two sizes are equal.
+    The first is valid, so this cannot be an error. No cache has its requests on the last axis.
+    """
+    cdef int other, slot_axis = find_axis(v, axes.slot)
+    for other in range(1, v.ndim - 1):
+        if other != slot_axis and v.shape[other] == v.shape[0]:
+            warnings.warn(
+                f"compact_kv takes axis 0 for the batch of {v.shape[0]}, but axis {other} of the "
+                "cache has that size too: pass batch_axis to say which it is", RuntimeWarning)
+            return True
+    return False
+
+
+cdef int describe(Cache* cache, const View* v, Accepted accepted, Axes axes) except -1:
     cdef ts_cache_layout* layout = &cache.layout
     check_device(v, "cache", accepted.device)
-    axis = find_axis(v, axis)
+    cdef int page_axis, batch_axis, axis = find_axis(v, axes.slot)
     cdef unsigned int outer_axes = 1u << axis
     layout.slots = layout.page_size = v.shape[axis]
     layout.slot_stride, layout.page_stride, layout.request_stride = v.strides[axis], 0, 0
-    if page_axis != NO_AXIS:
-        page_axis = find_axis(v, page_axis)
+    if axes.page != NO_AXIS:
+        page_axis = find_axis(v, axes.page)
         if page_axis == axis:
             raise ValueError(f"axis must name two different axes, got {axis} twice")
         outer_axes |= 1u << page_axis
         layout.slots *= v.shape[page_axis]
         layout.page_stride = v.strides[page_axis]
-    if dense and accepted.batch != UNBATCHED:
-        if axis == 0 or v.shape[0] != accepted.batch:
+    if axes.batch != NO_AXIS:
+        batch_axis = find_axis(v, axes.batch, "batch_axis")
+        if axis == batch_axis or v.shape[batch_axis] != accepted.batch:
             raise ValueError(
-                f"cache must have the batch of {accepted.batch} on axis 0 and its slots on "
-                f"another, got shape {shape_of(v)} with slots on axis {axis}")
-        outer_axes |= 1
-        layout.request_stride = v.strides[0]
+                f"cache must have the batch of {accepted.batch} on axis {batch_axis} (batch_axis) "
+                f"and its slots on another, got shape {shape_of(v)} with slots on axis {axis}")
+        outer_axes |= 1u << batch_axis
+        layout.request_stride = v.strides[batch_axis]
     describe_slab(&layout.slab, v, v, outer_axes)
     cache.span = span_of(v)
     cache.data = v.data if slab_units(&layout.slab) else NULL

@@ -40,6 +40,16 @@ class TrtLlmTree(NamedTuple):
     retrieve_next_sibling: Any  # [B, N]
 
 
+class LlamaCppBatch(NamedTuple):
+    """The entries of a llama.cpp batch, as lists. Row r of request b is entry b * N + r."""
+
+    tokens: list[int]
+    positions: list[int]
+    seq_ids: list[list[int]]  # the sequences of all the leaves at or below the row
+    copies: list[tuple[int, int]]  # (source, target), for llama_memory_seq_cp before the pass
+    keep: list[int]  # the sequence that holds a path which ends at the row
+
+
 class MedusaBuffers(NamedTuple):
     """Medusa's buffers for one tree of choices."""
 

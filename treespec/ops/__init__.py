@@ -10,6 +10,7 @@ from treespec.ops._accepting import (
 from treespec.ops._attention import tree_attention
 from treespec.ops._building import best_first, pack_beams, prefix_tree, prune, unpack
 from treespec.ops._committing import compact_kv, compact_paged_kv, gather_path
+from treespec.ops._linear import linear
 from treespec.ops._tree import Accepted, Tree
 from treespec.ops._verifying import attention_mask, bit_mask, paged_slots, position_ids
 
@@ -26,6 +27,7 @@ __all__ = [
     "compact_kv",
     "compact_paged_kv",
     "gather_path",
+    "linear",
     "pack_beams",
     "paged_slots",
     "position_ids",

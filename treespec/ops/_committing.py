@@ -6,7 +6,14 @@ import torch
 from torch import Tensor
 
 from treespec.core import _kv, _unpack
-from treespec.ops._operators import check_memory, checked_int, integers, operator, tensor
+from treespec.ops._operators import (
+    check_memory,
+    checked_int,
+    integers,
+    operator,
+    optional_int,
+    tensor,
+)
 from treespec.ops._tree import Accepted, accepted_fields, copy_to_out, core_accepted
 
 ACCEPTED = "Tensor rows, Tensor tokens, Tensor counts"
@@ -41,18 +48,30 @@ def _cache(cache: Any) -> list[Tensor]:
 
 
 @operator(
-    f"compact_kv(Tensor(a!)[] cache, {ACCEPTED}, Integers past, int axis) -> ()", lambda *_: None
+    f"compact_kv(Tensor(a!)[] cache, {ACCEPTED}, Integers past, int axis, int? batch_axis) -> ()",
+    lambda *_: None,
 )
 def _compact(
-    cache: list[Tensor], rows: Tensor, tokens: Tensor, counts: Tensor, past: Any, axis: int
+    cache: list[Tensor],
+    rows: Tensor,
+    tokens: Tensor,
+    counts: Tensor,
+    past: Any,
+    axis: int,
+    batch_axis: int | None,
 ) -> None:
-    _kv.compact_kv(cache, core_accepted(rows, tokens, counts), past, axis=axis)
+    _kv.compact_kv(
+        cache, core_accepted(rows, tokens, counts), past, axis=axis, batch_axis=batch_axis
+    )
 
 
-def compact_kv(cache: Any, accepted: Accepted, past: Any, *, axis: int = -2) -> None:
+def compact_kv(
+    cache: Any, accepted: Accepted, past: Any, *, axis: int = -2, batch_axis: int | None = None
+) -> None:
     """Moves slot ``past + rows[i]`` to slot ``past + i``, in place, for each accepted row."""
     path = accepted_fields(accepted)
-    _compact(_cache(cache), *path, *integers(past, "past", path[0]), checked_int(axis, "axis"))
+    axes = checked_int(axis, "axis"), optional_int(batch_axis, "batch_axis")
+    _compact(_cache(cache), *path, *integers(past, "past", path[0]), *axes)
 
 
 @operator(

@@ -24,6 +24,32 @@ def test_compiled_models():
     assert torch.equal(found, model.generate(PROMPT, max_new_tokens=9))
 
 
+@pytest.mark.parametrize("way", ["forward", "in place", "wrapped"])
+def test_compiled_layers_stay_compiled_with_tree_attention(way):
+    torch.compiler.reset()
+    model, graphs = tiny.build("llama"), []
+
+    def backend(graph, _):
+        graphs.append(graph.code)
+        return graph
+
+    layers = model.model.layers
+    if way == "forward":
+        layers[0].forward = torch.compile(layers[0].forward, backend=backend)
+    elif way == "in place":
+        layers[0].compile(backend=backend)
+    else:
+        layers[0] = torch.compile(layers[0], backend=backend)
+    expected = tiny.model("llama").generate(PROMPT, max_new_tokens=9)
+    counts = []
+    for _ in range(2):
+        found = generate(model, PROMPT, max_new_tokens=9, nodes=0)
+        assert torch.equal(found, expected)
+        counts.append(len(graphs))
+    assert any("_attend_in_pass" in each for each in graphs)
+    assert counts[0] == counts[1]
+
+
 @pytest.mark.parametrize(
     ("family", "setup"),
     [("gemma3_text", "stock"), ("llama", "prepacked"), ("llama", "own attention")],

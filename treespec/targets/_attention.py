@@ -238,14 +238,45 @@ def _attention_function(
     attention_mask: Tensor | None,
     **options: Any,
 ) -> Any:
-    if attention_mask is None or attention_mask.shape[-1] or _thread.attend is None:
+    if attention_mask is None or attention_mask.shape[-1]:
         raise ValueError("tree attention takes no mask but its own")
     if options.get("position_bias") is not None:
         raise ValueError("tree attention takes no position bias")
     scale = query.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"]
     # transformers' sdpa function applies neither a softcap nor sinks.
     extras = (options.get("softcap"), options.get("s_aux")) if is_eager else (None, None)
-    return _thread.attend(module.layer_idx, query, key, value, Scoring(scale, *extras)), None
+    run = _opaque_attend if torch.compiler.is_compiling() else _attend
+    return run(module.layer_idx, query, key, value, scale, *extras), None
+
+
+def _attend(
+    layer: int,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    if _thread.attend is None:
+        raise ValueError("tree attention runs only in the thread that began the pass")
+    return _thread.attend(layer, query, key, value, Scoring(scale, softcap, sinks))
+
+
+# As a custom op, attention hides the KV buffers from torch.compile, which then need not recompile
+# when they move. The compiler's own CUDA graphs would freeze the buffers' addresses, so the op is
+# tagged as unsafe for them. torch has that tag from 2.8 on.
+_unsafe = getattr(torch.Tag, "cudagraph_unsafe", None)
+_tags: dict[str, Any] = {} if _unsafe is None else {"tags": (_unsafe,)}
+_opaque_attend = torch.library.custom_op(
+    "treespec::_attend_in_pass", _attend, mutates_args=(), **_tags
+)
+
+
+@_opaque_attend.register_fake
+def _(layer: int, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
+    batch, heads, rows, _ = query.shape
+    return query.new_empty(batch, rows, heads, value.shape[-1])
 
 
 AttentionInterface.register("treespec_sdpa", partial(_attention_function, False))

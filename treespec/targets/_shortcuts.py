@@ -80,13 +80,14 @@ class Shortcuts:
         """
         _transformers.install_output_hooks(self.model, wanted=bool(layers))
         changes: list[Change] = [with_tree_attention()] * attends
-        # A user's hook must be given the user's module, and not its twin.
         on_card = next(self.model.parameters()).is_cuda and not self.is_compiled
         is_stock = self._is_stock_on_cpu or (on_card and self.verdict.is_stock)
+        # A user's hook must be given the user's module, and not its twin.
         fuses = is_stock and not users_hooks(self.model)
         if fuses or is_recurrent:
             changes += [_with_stand_ins(fuses and not on_card, is_recurrent), *[fused_norm] * fuses]
-        return twin(self.model, *changes) if changes else self.model
+        # The compiler cannot trace a tree's recurrences.
+        return twin(self.model, *changes, compiles=not is_recurrent) if changes else self.model
 
 
 def _with_stand_ins(rotates: bool, is_recurrent: bool) -> Change:

@@ -20,29 +20,52 @@ Module = TypeVar("Module", bound=nn.Module)
 Change = Callable[[Any], dict[str, Any]]
 
 
-def twin(module: Module, *changes: Change) -> Module:
-    """Returns the module itself if nothing in it changes. A twin is never compiled."""
+def twin(module: Module, *changes: Change, compiles: bool = False) -> Module:
+    """Returns the module itself if nothing in it changes.
+
+    If it `compiles`, the twin is compiled wherever the module is. Otherwise none of it is.
+    """
     own: Any = module._modules.get("_orig_mod", module)
-    children = {k: v if v is None else twin(v, *changes) for k, v in own._modules.items()}
+    children = {
+        name: child if child is None else twin(child, *changes, compiles=compiles)
+        for name, child in own._modules.items()
+    }
     attributes = {name: value for change in changes for name, value in change(own).items()}
     is_compiled = vars(own).get("_compiled_call_impl") or _uncompiled(vars(own).get("forward"))
-    if not (attributes or is_compiled or children != own._modules):
-        return own  # type: ignore[no-any-return]
+    if not (attributes or (is_compiled and not compiles) or children != own._modules):
+        return module if compiles else own  # type: ignore[no-any-return]
     copy: Any = object.__new__(type(own))
     held = vars(copy)
-    held.update(vars(own), _modules=children, _compiled_call_impl=None)
-    for name in held.keys() & {"forward", "_old_forward"}:
-        held[name] = _bound_to(copy, own, _uncompiled(held[name]) or held[name])
+    held.update(vars(own), _modules=children)
+    if not compiles:
+        held["_compiled_call_impl"] = None
+    for name in held.keys() & {"forward", "_old_forward", "_compiled_call_impl"}:
+        moved = _bound_to(copy, own, _uncompiled(held[name]) or held[name])
+        held[name] = _compiled_like(held[name], moved) if compiles else moved
     for name in attributes.keys() & {"forward", "_compiled_call_impl"}:
         attributes[name] = _weakly_bound(attributes[name], copy)
     if "forward" in attributes and "_old_forward" in held:  # accelerate calls it from its own.
         attributes["_old_forward"] = attributes.pop("forward")
     held.update(attributes)
+    if compiles and module is not own:
+        copy = _compiled_like(module.forward, copy)
     return copy  # type: ignore[no-any-return]
 
 
 def _uncompiled(function: Any) -> Any:
     return getattr(function, "_torchdynamo_orig_callable", None)
+
+
+def _compiled_like(function: Any, other: Any) -> Any:
+    """Compiles `other` as `function` was, if it was.
+
+    torch's wrapper holds the decorator that made it. Using that one again keeps the user's options,
+    and the code that earlier twins have compiled.
+    """
+    if not (_uncompiled(function) and isinstance(function, FunctionType)):
+        return other
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    return cells["self"].cell_contents(other) if "self" in cells else other
 
 
 def _bound_to(copy: nn.Module, module: nn.Module, function: Any) -> Any:

@@ -119,16 +119,14 @@ def can_chunk_prefill(call: PlainSteps, method: Method, max_length: int) -> bool
 def attention_for_drafting(model: Any) -> type[Attention]:
     """Returns the attention class for a draft model. Raises `Obstacle` if it takes no trees."""
     call = PlainSteps(model, torch.zeros(1, 1, dtype=torch.long), model.generation_config, {})
-    call.inputs[call.keyword], call.max_length = (
-        new_cache(model),
-        1,
-    )  # Its drafts need not be exact.
+    call.inputs[call.keyword] = new_cache(model)
+    call.max_length = 1  # Drafts need not be exact, so no long text is probed.
     return tree_attention_for(call)
 
 
 def _can_be_intercepted(call: PlainSteps) -> bool:
     model, shortcuts = call.model, call.shortcuts
-    if not shortcuts.verdict.is_stock or shortcuts.is_compiled:
+    if not shortcuts.verdict.is_stock:
         return False
     config, device = text_config(model), device_of(model)
     name = _transformers.attention_name(config)

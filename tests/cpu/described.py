@@ -22,6 +22,7 @@ DESCRIBED = {
     "smollm3": {"no_rope_layers": [1, 0]},
     "phi3": {"sliding_window": 7, "partial_rotary_factor": 0.6},
     "olmo2": {},
+    "olmo3": WINDOWS,
     "granite": {"embedding_multiplier": 3.0, "residual_multiplier": 0.7, "logits_scaling": 0.6},
     "qwen3_moe": EXPERTS,
     "mixtral": {"num_local_experts": 5, "experts_implementation": "eager"},

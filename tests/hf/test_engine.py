@@ -27,7 +27,7 @@ MODELS = {
     "attention": (lambda: tiny.build("llama"), None, 0),
     "bfloat16": (lambda: tiny.build("qwen3").bfloat16(), None, 0),
     "windows": (lambda: tiny.build("gemma3_text"), None, 0),
-    "own attention": (lambda: tiny.build("olmo3", "eager", **tiny.MIXED), None, 1e-3),
+    "own attention": (lambda: tiny.build("exaone4", "eager", **tiny.MIXED), None, 1e-3),
     "hybrid": (lambda: families.build("qwen3_5_text"), None, families.ROUNDING),
     "eagle3": (load_target, "eagle3", 0),
     "dflash": (load_target, "dflash", 0),

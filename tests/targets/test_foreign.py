@@ -178,7 +178,7 @@ def test_remote_code_keeps_its_trees(tmp_path):
     assert method_if_exact(model) == "tree"
 
 
-@pytest.mark.parametrize("family", ["llama", "olmo3", "qwen3_next", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "exaone4", "qwen3_next", "gpt2"])
 def test_nothing_is_changed_for_other_threads(family):
     """It looks at the classes, the functions and the model whenever a `forward` begins."""
     model = families.build(family)

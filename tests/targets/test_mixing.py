@@ -125,7 +125,7 @@ def check_nan(kind, attention=None, own=(), **options):
 
 @pytest.mark.parametrize(
     ("kind", "attention"),
-    [("llama", None), ("olmo3", "eager"), ("bloom", None), ("qwen3_5_text", None)],
+    [("llama", None), ("exaone4", "eager"), ("bloom", None), ("qwen3_5_text", None)],
 )
 @pytest.mark.parametrize("options", [{}, {"output_logits": True, "do_sample": True, "top_k": 4}])
 def test_a_rejected_rows_nan_reaches_no_other_row(kind, attention, options):
@@ -135,10 +135,10 @@ def test_a_rejected_rows_nan_reaches_no_other_row(kind, attention, options):
 @pytest.mark.filterwarnings("error:treespec decodes")
 def test_a_nan_in_a_graph(monkeypatch):
     replay.install(monkeypatch)
-    check_nan("olmo3", "eager", {"cuda_graph": True})
+    check_nan("exaone4", "eager", {"cuda_graph": True})
 
 
 def test_a_mask_alone_would_let_a_nan_through(monkeypatch):
     plant(monkeypatch, Runner._verify, "tree.width == 1", "True")
     with pytest.raises(AssertionError):
-        check_nan("olmo3", "eager")
+        check_nan("exaone4", "eager")

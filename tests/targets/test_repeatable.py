@@ -30,7 +30,7 @@ def trees_under_two_clocks(model, monkeypatch, **options):
 
 @pytest.mark.parametrize(
     ("kind", "attention"),
-    [("olmo3", "eager"), ("qwen3_5_text", None), ("bloom", None), ("glm4_moe", None)],
+    [("exaone4", "eager"), ("qwen3_5_text", None), ("bloom", None), ("glm4_moe", None)],
 )
 def test_half_precision_on_torchs_arithmetic(kind, attention, monkeypatch):
     first, second = trees_under_two_clocks(families.build(kind, attention).bfloat16(), monkeypatch)
@@ -43,7 +43,7 @@ def test_autocast(monkeypatch):
     assert first == second
 
 
-@pytest.mark.parametrize(("kind", "dtype"), [("llama", torch.bfloat16), ("olmo3", torch.float32)])
+@pytest.mark.parametrize(("kind", "dtype"), [("llama", torch.bfloat16), ("glm4_moe", torch.float32)])
 def test_elsewhere_the_clock_sizes_the_trees(kind, dtype, monkeypatch):
     first, second = trees_under_two_clocks(families.build(kind).to(dtype), monkeypatch)
     assert first != second

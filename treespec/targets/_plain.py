@@ -106,7 +106,8 @@ class PlainSteps:
             passes.append(self._hidden_states(outputs := self._forward(given)))
             return outputs
 
-        outputs = _transformers.prefill(self.model, self.text, self.config, inputs, run)
+        with SHARING.watching(self.text.device):
+            outputs = _transformers.prefill(self.model, self.text, self.config, inputs, run)
         chunks = zip(*passes, strict=True)
         states = tuple(torch.cat(each, 1) if each[1:] else each[0] for each in chunks)
         self._store_outputs(outputs)
@@ -128,7 +129,8 @@ class PlainSteps:
             is_first_iteration=not start,
             **inputs,
         )
-        outputs = self._forward(inputs | {"return_dict": True})
+        with SHARING.watching(self.text.device):
+            outputs = self._forward(inputs | {"return_dict": True})
         states = tuple(self._hidden_states(outputs))
         self._store_outputs(outputs)
         return Output(outputs.logits[:, -1:], states)
@@ -171,10 +173,8 @@ class PlainSteps:
         return found, is_one_token and cache is not None and found.get(self.keyword) is cache
 
     def _forward(self, inputs: dict[str, Any]) -> Any:
-        with SHARING.watching(self.text.device):
-            return self._by_shortcuts(inputs) if self.takes_shortcuts else self.model(**inputs)
-
-    def _by_shortcuts(self, inputs: dict[str, Any]) -> Any:
+        if not self.takes_shortcuts:
+            return self.model(**inputs)
         tokens, mask = inputs.get("input_ids"), self.mask
         if self.attends and getattr(self.cache, "is_compileable", False) and tokens is not None:
             # transformers makes a square mask for a static cache, which a whole pass cannot take.

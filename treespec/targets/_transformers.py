@@ -228,12 +228,14 @@ def install_output_hooks(model: Any, *, wanted: bool) -> None:
     transformers does so on first use, and notes it on the module. A twin shares the hooks but not
     the note, so they would be installed twice.
     """
-    parts = [each for each in model.modules() if isinstance(each, PreTrainedModel)]
-    for part in parts:
-        asks = any(v is True for k, v in vars(part.config).items() if "output_" in k)
-        is_innermost = sum(isinstance(each, PreTrainedModel) for each in part.modules()) == 1
-        if (wanted or asks) and part._can_record_outputs and is_innermost:
+    for part in _models_in(model):
+        asks = wanted or any(v is True for k, v in vars(part.config).items() if "output_" in k)
+        if asks and part._can_record_outputs and len(_models_in(part)) == 1:
             output_capturing.maybe_install_capturing_hooks(part)
+
+
+def _models_in(module: Any) -> list[PreTrainedModel]:
+    return [each for each in module.modules() if isinstance(each, PreTrainedModel)]
 
 
 def captures_outputs(hook: Any) -> bool:

@@ -30,6 +30,9 @@ _GEMMA = _QWEN._replace(
     norm_offset=1,
     caps_logits=True,
 )
+_OLMO = Family(
+    ("", "post_attention_layernorm", "", "post_feedforward_layernorm"), query_norm="all heads"
+)
 # By the name of the model's class, without "ForCausalLM".
 FAMILIES = {
     "Gemma2": _GEMMA._replace(caps_scores=True),
@@ -38,9 +41,8 @@ FAMILIES = {
     "Llama": Family(),
     "Mistral": Family(windows="every layer"),
     "Mixtral": Family(windows="every layer", always_renormalises=True),
-    "Olmo2": Family(
-        ("", "post_attention_layernorm", "", "post_feedforward_layernorm"), query_norm="all heads"
-    ),
+    "Olmo2": _OLMO,
+    "Olmo3": _OLMO._replace(windows="by layer type", rotary_by_type=True),
     "Phi3": Family(windows="every layer", is_fused=True),
     "Qwen2": _QWEN,
     "Qwen3": _QWEN._replace(query_norm="each head"),

@@ -12,6 +12,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from treespec.cpu import _kernels
 from treespec.cpu._program import Unsupported
+from treespec.decode._chains import chain_parents
 from treespec.targets import _transformers
 from treespec.targets._cache import is_plain, layer_windows
 from treespec.targets._hooks import has_hooks
@@ -35,6 +36,7 @@ class CpuModel:
     def __init__(self, model: Any, family: Family) -> None:
         self.model, self.family = model, family
         self._passes: dict[Hashable, Pass] = {}
+        self.pass_for(())
 
     @classmethod
     def of(cls, model: Any) -> "CpuModel | None":
@@ -44,9 +46,8 @@ class CpuModel:
             return None
         if has_hooks(model) or any(each.training for each in model.modules()):
             return None
-        found = cls(model, family)
         try:
-            found.pass_for(())
+            found = cls(model, family)
         except (Unsupported, AttributeError, IndexError, TypeError):  # A module was changed.
             return None
         return found if _is_described(model, family) else None
@@ -56,13 +57,14 @@ class CpuModel:
         key = embeds, *((type(each), each) for each in layers)
         if key not in self._passes or not self._passes[key].program.is_current():
             self._passes[key] = Pass(self.model, self.family, layers, embeds=embeds)
-        return self._passes[key]
+        self._latest = self._passes[key]
+        return self._latest
 
     def takes(self, cache: Any) -> bool:
         """Whether a transformers cache is plain, with the dtype and the windows of the pass."""
         if type(cache) not in (DynamicCache, StaticCache) or not all(map(is_plain, cache.layers)):
             return False
-        whole, windows = self.pass_for(()), layer_windows(self.model, cache)
+        whole, windows = self._latest, layer_windows(self.model, cache)
         keys = (getattr(each, "keys", None) for each in cache.layers)
         return all(each is None or each.dtype == whole.dtype for each in keys) and all(
             window == (windows[at] if at < len(windows) else None)
@@ -151,7 +153,7 @@ def _read(
         tokens: Tensor | None = rows[:, part].flatten(0, 1).contiguous()
         if rows.ndim == 3:
             inputs[EMBEDDINGS], tokens = tokens, None  # type: ignore[assignment]
-        chains = np.tile(np.arange(-1, width - 1).clip(0), (batch, 1))
+        chains = chain_parents(torch.full((batch,), width, device="cpu"), width)
         found = whole.run(
             batch * width,
             tokens if tokens is None else tokens.long(),

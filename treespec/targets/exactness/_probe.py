@@ -200,12 +200,11 @@ def _compare(
     text = np.random.default_rng(0).integers(text_config(model).vocab_size, size=size)
     prompt, rows = torch.tensor(text, device=device_of(model)).split([length, len(PARENTS)], 1)
 
+    together = _similar_call(call, prompt, cached=True)
     if lengths is None:
-        together = _similar_call(call, prompt, cached=True)
         plain = [_similar_call(call, prompt, cached=not call.uncached)]
     else:
-        short = _similar_call(call, prompt, cached=True)
-        together, *plain = lengthened(short, lengths, partial(_new_cache, call))
+        together, *plain = lengthened(together, lengths, partial(_new_cache, call))
     found, depths = _two_steps(together, rows, attention, call.shortcuts)
     parts = zip(plain, rows.chunk(len(plain)), strict=True)
     path = torch.cat([_plain_path(*each) for each in parts])

@@ -74,6 +74,16 @@ TARGET static void find_visible(const Attention *attention, QueryTask *task) {
     while (task->low < task->high && !task->seen[task->high - 1]) task->high--;
 }
 
+INLINE void prefetch_line(uintptr_t line, int64_t bytes) {
+    for (int64_t at = 0; at < bytes; at += CACHE_LINE) __builtin_prefetch((const void *)(line + at));
+}
+
+INLINE void prefetch_first_block(const QueryTask *task, ts_array array, int64_t dim) {
+    for (int64_t slot = task->low; slot < MIN(task->high, task->low + KEY_BLOCK); slot++)
+        prefetch_line((uintptr_t)line_at(array, task->request, task->kv_head, slot),
+                      dim * bytes_of(array.dtype));
+}
+
 /* Converts the keys or values of `count` slots to float32 in the task's block, and prefetches the
  * next block's. */
 INLINE void widen_block(
@@ -83,8 +93,7 @@ INLINE void widen_block(
 #define CASE(dtype) \
     case dtype: \
         for (int64_t at = 0; at < count; at++, source += stride) { \
-            for (int64_t byte = 0; byte < dim * bytes_of(dtype); byte += CACHE_LINE) \
-                __builtin_prefetch((const void *)((uintptr_t)source + KEY_BLOCK * stride + byte)); \
+            prefetch_line((uintptr_t)source + KEY_BLOCK * stride, dim * bytes_of(dtype)); \
             widen(task->block + at * line, source, dim, dtype); \
         } \
         break;
@@ -220,7 +229,9 @@ TARGET static void attend_queries(const void *given, int64_t index, void *scratc
 
     float totals[STRIP];
     find_visible(attention, &task);
+    prefetch_first_block(&task, job->keys, job->key_dim);
     score(attention, &task);
+    prefetch_first_block(&task, job->values, job->value_dim);
     for (int64_t lane = 0; lane < task.count; lane += LANES)
         store(totals + lane, scores_to_weights(attention, &task, lane));
     sum_values(attention, &task, totals);

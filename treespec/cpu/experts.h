@@ -20,7 +20,7 @@ TARGET static void pick_experts(float *logits, int64_t experts, int64_t count, b
  * and `ends` has where each expert's end. */
 TARGET static void multiply_experts(Team *team, ts_operand matrices, const int64_t *ends,
                                     int64_t experts, ts_factor *factors, char *inputs,
-                                    char *outputs) {
+                                    char *outputs, const ts_step *upcoming) {
     const int64_t dtype = matrices.array.dtype;
     ts_product_job job = {{inputs, {matrices.size * bytes_of(dtype)}, dtype}, factors, 0,
                           ends[experts - 1], matrices.size, dense_format(dtype)};
@@ -29,12 +29,12 @@ TARGET static void multiply_experts(Team *team, ts_operand matrices, const int64
             factors[job.count++] = (ts_factor){line_at(matrices.array, at, 0, 0), 0, outputs,
                                                matrices.array.strides[1], matrices.heads, first,
                                                ends[at] - first};
-    multiply(&job, team);
+    multiply_before(&job, upcoming, team);
 }
 
 /* The operands are the rows, the router's logits, and the experts' gate-and-up and down matrices. */
 TARGET static void run_experts(const ts_step *step, const ts_operand *given, ts_operand result,
-                               int64_t rows, Team *team) {
+                               int64_t rows, const ts_step *upcoming, Team *team) {
     const ts_operand inputs = given[0], logits = given[1];
     const int64_t experts = logits.size, each = step->count, picks = rows * each;
     const int64_t size = inputs.size, inner = given[3].size, dtype = inputs.array.dtype;
@@ -63,13 +63,13 @@ TARGET static void run_experts(const ts_step *step, const ts_operand *given, ts_
                size * bytes);
     }
 
-    multiply_experts(team, given[2], ends, experts, factors, sorted, widened);
+    multiply_experts(team, given[2], ends, experts, factors, sorted, widened, 0);
     const ts_array gates = {widened, {2 * inner * bytes}, dtype};
     const ts_array ups = {widened + inner * bytes, {2 * inner * bytes}, dtype};
     const ts_rowwise_job activation = {gates, {ups}, activated, dtype, step->function,
                                        {picks, 1, 1}, inner};
     map_rows(&activation, team);
-    multiply_experts(team, given[3], ends, experts, factors, activated, sorted);
+    multiply_experts(team, given[3], ends, experts, factors, activated, sorted, upcoming);
 
     for (int64_t row = 0; row < rows; row++) {
         memset(sums, 0, 4 * line);

@@ -1,11 +1,16 @@
 /* Runs a model's whole pass, step by step, in one parallel region. It calls the other kernels, so
  * its results are bit-identical to theirs. */
 
-#define MAX_FACTORS 8
-
 INLINE ts_operand located(const ts_pass *pass, ts_operand value) {
     if (value.in_register) value.array.data = pass->registers[value.in_register] + value.offset;
     return value;
+}
+
+/* The first product from `step` on, unless experts come before it, whose weights are not known. */
+INLINE const ts_step *next_product(const ts_pass *pass, const ts_step *step) {
+    for (; step < pass->steps + pass->count && step->kind != TS_EXPERTS; step++)
+        if (step->kind == TS_PRODUCT) return step;
+    return 0;
 }
 
 /* Runs the products from `steps` on that have the same inputs as one job, and returns how many. */
@@ -22,7 +27,7 @@ TARGET static int64_t run_products(
     }
     const ts_product_job job = {inputs.array, factors, count, rows, inputs.size,
                                 dense_format(inputs.array.dtype)};
-    multiply(&job, team);
+    multiply_before(&job, next_product(pass, steps + count), team);
     return count;
 }
 
@@ -73,7 +78,7 @@ TARGET static void lead_pass(const void *call, Team *team) {
         } else if (step->kind == TS_ATTEND) {
             run_attention(pass, step, given, result, team);
         } else if (step->kind == TS_EXPERTS) {
-            run_experts(step, given, result, rows, team);
+            run_experts(step, given, result, rows, next_product(pass, step + 1), team);
         } else if (step->kind == TS_EMBED) {
             if (pass->tokens) gather(given[0], pass->tokens, rows, result);
         } else {

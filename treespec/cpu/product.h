@@ -22,9 +22,11 @@
 #define PANEL_BYTES 131072
 #define FEW_ROWS 32
 #define STREAMED_ROWS 8
-#define STREAM_LEAD 1024 /* how far ahead a stream is prefetched, in bytes, if it is read once */
+#define STREAM_LEAD 1536 /* how far ahead a stream is prefetched, in bytes, if it is read once */
 #define STRIP_DEPTH 16
 #define LINES_AHEAD 4
+#define MAX_FACTORS 8     /* of a pass's products, in one job */
+#define READ_AHEAD 524288 /* the most bytes of weights that a waiting thread reads */
 
 /* A job's work on one block of its rows. */
 typedef struct {
@@ -285,8 +287,31 @@ INLINE double product_work(const ts_product_job *job) {
     return outputs * job->depth;
 }
 
-TARGET static void multiply(const void *given, Team *team) {
-    const ts_product_job *job = given;
+INLINE int64_t columns_in_task(int64_t columns, int64_t threads) {
+    const int64_t shares = rounded_up(ceil_div(columns, TASK_COLUMNS), threads);
+    return rounded_up(ceil_div(columns, shares), NARROW_PANEL);
+}
+
+TARGET static Streams first_streams(const ts_step *products, int64_t task, int64_t threads) {
+    const int64_t count = MIN(MAX_FACTORS, products->count);
+    int64_t columns = 0;
+    for (int64_t at = 0; at < count; at++) columns += products[at].operands[1].heads;
+    const int64_t each = columns_in_task(columns, threads);
+    for (int64_t at = 0, low = task * each; at < count; low -= products[at++].operands[1].heads) {
+        const ts_operand *weights = &products[at].operands[1];
+        if (low >= weights->heads) continue;
+        const int64_t stride = weights->array.strides[1], width = MIN(each, weights->heads - low);
+        const int64_t spacing = ceil_div(width, TILE_COLUMNS);
+        /* The last stream is the shortest, and no memory need follow its last column. */
+        const int64_t length = (width - 1 - (TILE_COLUMNS - 1) * spacing) * stride;
+        return (Streams){products, weights->array.data + low * stride, spacing * stride,
+                         MIN(length, READ_AHEAD / TILE_COLUMNS)};
+    }
+    return (Streams){products};
+}
+
+/* `upcoming` is the step of a pass whose weights are read next, or null. */
+TARGET static void multiply_before(const ts_product_job *job, const ts_step *upcoming, Team *team) {
     const int64_t most = ceil_div(job->rows, ceil_div(job->rows, ROW_BLOCK));
     Block block = {job, .line = rounded_up(job->depth, STEP) + 16};
     if (!(block.inputs = reserve(team, TS_FOR_INPUTS, 4 * most * block.line))) return;
@@ -296,10 +321,12 @@ TARGET static void multiply(const void *given, Team *team) {
         for (int64_t at = 0; at < job->count; at++)
             columns += in_block(&block, job->factors[at]).columns;
         if (!columns) continue;
-        const int64_t shares = rounded_up(ceil_div(columns, TASK_COLUMNS), team->threads);
-        block.task_columns = rounded_up(ceil_div(columns, shares), NARROW_PANEL);
+        block.task_columns = columns_in_task(columns, team->threads);
         run_tasks(team, lay_out_inputs, &block, block.rows, 0, block.rows * job->depth);
+        __atomic_store_n(&team->upcoming, upcoming, __ATOMIC_RELAXED);
         run_tasks(team, multiply_columns, &block, ceil_div(columns, block.task_columns),
                   4 * (most + STRIP_DEPTH) * totals_stride(&block), product_work(job));
     }
 }
+
+TARGET static void multiply(const void *job, Team *team) { multiply_before(job, 0, team); }

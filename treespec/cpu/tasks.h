@@ -15,6 +15,16 @@
 
 typedef void (*Task)(const void *job, int64_t index, void *scratch);
 
+/* The weights that a thread's first task of a product begins with: TILE_COLUMNS runs of `left`
+ * bytes, `gap` apart. */
+typedef struct {
+    const ts_step *products;
+    const char *next;
+    int64_t gap, left;
+} Streams;
+
+TARGET static Streams first_streams(const ts_step *products, int64_t task, int64_t threads);
+
 /* The threads of one call. The first to arrive leads: it runs the call, and offers each job's tasks
  * to the others. It waits only for tasks that have been taken, never for a thread as such. So a
  * thread that the system has put aside holds nothing up, unless it is in the middle of a task. */
@@ -23,6 +33,9 @@ typedef struct Team {
     Task task;
     const void *job;
     int64_t count, scratch_bytes;
+    uint64_t claimed;        /* a bit for each of the job's first tasks that has been taken */
+    const ts_step *upcoming; /* the next product of a pass, or null */
+    _Alignas(CACHE_LINE) Streams leaders_streams;
     _Alignas(CACHE_LINE) int64_t unfinished;
     _Alignas(CACHE_LINE) int64_t threads, arrived, sleepers;
     bool is_over, has_memory;
@@ -58,10 +71,24 @@ INLINE bool has_news(Team *team, bool leads) {
     return leads ? !LOAD(team->unfinished) : LOAD(team->untaken) || LOAD(team->is_over);
 }
 
-TARGET static void await_news(Team *team, bool leads) {
+/* Memory would be idle while threads wait, so they read a little of the next product's weights into
+ * their caches. Loads proved faster for this than prefetches. Returns whether any were left. */
+INLINE bool read_ahead(Team *team, int64_t thread, Streams *streams) {
+    const ts_step *upcoming = LOAD(team->upcoming);
+    if (!upcoming) return false;
+    if (upcoming != streams->products) *streams = first_streams(upcoming, thread, team->threads);
+    if (streams->left < 2 * CACHE_LINE) return false;
+    for (int line = 0; line < 2; line++, streams->next += CACHE_LINE, streams->left -= CACHE_LINE)
+        for (int c = 0; c < TILE_COLUMNS; c++)
+            (void)*(const volatile char *)(streams->next + c * streams->gap);
+    return true;
+}
+
+TARGET static void await_news(Team *team, int64_t thread, Streams *streams) {
+    const bool leads = thread == 0;
     for (int turn = 0; turn < SPINS; turn++) {
         if (has_news(team, leads)) return;
-        _mm_pause();
+        if (!read_ahead(team, thread, streams)) _mm_pause();
     }
     pthread_mutex_lock(&team->lock);
     ADD(team->sleepers, 1);
@@ -70,12 +97,21 @@ TARGET static void await_news(Team *team, bool leads) {
     pthread_mutex_unlock(&team->lock);
 }
 
+/* Returns the index of the `turn`-th task to be taken. The first few go to the threads of the same
+ * index where they can, since those have read ahead for them. */
+INLINE int64_t claim(Team *team, int64_t turn, int64_t thread) {
+    const int64_t first = MIN(64, MIN(team->threads, team->count));
+    if (turn >= first) return turn;
+    for (int64_t index = thread < first ? thread : 0;; index = (index + 1) % first)
+        if (!(__sync_fetch_and_or(&team->claimed, 1ull << index) >> index & 1)) return index;
+}
+
 /* A job's description is read only after one of its tasks is taken, as it cannot change then. */
 TARGET static void take_tasks(Team *team, int64_t thread) {
     for (int64_t left = LOAD(team->untaken); left; left = LOAD(team->untaken)) {
         if (!__sync_bool_compare_and_swap(&team->untaken, left, left - 1)) continue;
         char *scratch = team->scratch->blocks[TS_FOR_TASKS] + thread * team->scratch_bytes;
-        team->task(team->job, team->count - left, scratch);
+        team->task(team->job, claim(team, team->count - left, thread), scratch);
         if (ADD(team->unfinished, -1) == 1 && thread) announce(team);
     }
 }
@@ -93,10 +129,11 @@ TARGET static void run_tasks(Team *team, Task task, const void *job, int64_t cou
     }
     team->task = task, team->job = job, team->scratch_bytes = scratch_bytes;
     team->count = team->unfinished = count;
+    team->claimed = 0;
     STORE(team->untaken, count);
     announce(team);
     take_tasks(team, 0);
-    await_news(team, true);
+    await_news(team, 0, &team->leaders_streams);
 }
 
 TARGET static void join_team(void *shared) {
@@ -107,9 +144,10 @@ TARGET static void join_team(void *shared) {
         STORE(team->is_over, true);
         announce(team);
     }
+    Streams streams = {0};
     while (!LOAD(team->is_over)) {
         take_tasks(team, thread);
-        await_news(team, false);
+        await_news(team, thread, &streams);
     }
 }
 

@@ -8,16 +8,20 @@ import os
 import subprocess
 import sys
 from argparse import ArgumentParser
+from contextlib import contextmanager
 from statistics import median
+from tempfile import TemporaryDirectory
 from time import perf_counter
 
 import numpy as np
 import peft
 import torch
+from transformers import AutoTokenizer
 
 import treespec.hf
 from bench.models import SMALL_MODEL, encode, load, prompts
 from bench.random_models import random_model, random_prompt
+from bench.serving import started
 from treespec.cli._bench._measure import TokenTimes
 
 SHARED = {"hidden_size": 1024, "num_hidden_layers": 12, "intermediate_size": 3072, "head_dim": 64}
@@ -32,14 +36,24 @@ RANDOM = {
     "Qwen3 with LoRA of rank 16": {"model_type": "qwen3"},
     "Qwen3.5": {"model_type": "qwen3_5_text", "linear_num_value_heads": 16},
 }
+MAMBA = {"mamba_n_heads": 32, "mamba_d_head": 64, "mamba_d_state": 128, "num_local_experts": 0}
+MAMBA |= {"shared_intermediate_size": 3072, "layer_types": (["mamba"] * 3 + ["attention"]) * 3}
+# The settings that other model types need, to be of about the same size.
+SETTINGS = {
+    "lfm2": {"layer_types": ["conv", "conv", "full_attention"] * 4},
+    "gemma4_text": {"hidden_size_per_layer_input": 0, "global_head_dim": 64},
+    "granitemoehybrid": MAMBA,
+    "glm4_moe": {"n_routed_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 512},
+}
 LARGE_MODEL = "HuggingFaceTB/SmolLM3-3B"
 PROMPT_TOKENS, STEPS, ROUNDS = 64, 24, 9
 
 
-def model_named(name):
+def model_named(name, **settings):
     if name == "SmolLM2-135M":
         return load(SMALL_MODEL)[0]
-    model = random_model(SHARED | RANDOM.get(name, {"model_type": name}), "cpu", torch.bfloat16)
+    settings |= RANDOM.get(name, {"model_type": name}) | SETTINGS.get(name, {})
+    model = random_model(SHARED | settings, "cpu", torch.bfloat16)
     if "LoRA" in name:
         config = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
         return peft.get_peft_model(model, config).eval()
@@ -69,13 +83,53 @@ def seconds_of(function):
     return perf_counter() - start
 
 
-def against_memory(name):
-    model = model_named(name)
+@contextmanager
+def through_generate(model, prompt):
+    yield lambda: step_seconds(model, prompt)
+
+
+@contextmanager
+def through_engine(model, prompt):
+    engine = treespec.hf.Engine(model, nodes=0)
+
+    def step():
+        engine.add(prompt[0], max_new_tokens=STEPS + 1, eos_token_id=None)
+        times = []
+        while engine.busy:
+            times.append(seconds_of(engine.step))
+        return median(times)
+
+    yield step
+
+
+@contextmanager
+def through_server(model, prompt):
+    """The server always drafts, so its text is sampled and cannot be guessed."""
+
+    def step():
+        options = {"max_tokens": STEPS + 1, "temperature": 2, "stream": True}
+        chunks = server.client.completions.create(model=SMALL_MODEL, prompt=ids, **options)
+        return float(np.median(np.diff([perf_counter() for _ in chunks])))
+
+    with TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        AutoTokenizer.from_pretrained(SMALL_MODEL).save_pretrained(folder)
+        ids, flags = prompt[0].tolist(), ("--served-model-name", SMALL_MODEL, "--port")
+        with started("-m", "treespec", "serve", folder, *flags) as server:
+            yield step
+
+
+WAYS = {"generate": through_generate, "engine": through_engine, "server": through_server}
+
+
+def against_memory(name, way, count):
+    # With tied embeddings a random model repeats one token, which the server would guess.
+    model = model_named(name, **{"tie_word_embeddings": False} if way == "server" else {})
     prompt, words = random_prompt(model, PROMPT_TOKENS), torch.ones(bytes_of_a_row(model) // 4)
-    rounds = [
-        (median(seconds_of(words.sum) for _ in range(STEPS)), step_seconds(model, prompt))
-        for _ in range(ROUNDS)
-    ]
+    with WAYS[way](model, prompt) as step:
+        rounds = [
+            (median(seconds_of(words.sum) for _ in range(STEPS)), step()) for _ in range(count)
+        ]
     read, step = np.median(rounds, 0) * 1e3
     ratio = median(read / step for read, step in rounds)
     print(f"{name}: {ratio:.2f} (a read takes {read:.1f} ms, and a step {step:.1f})")
@@ -123,15 +177,20 @@ def main():
     ways = parser.add_mutually_exclusive_group()
     ways.add_argument("--first-call", action="store_true", help="time SmolLM3-3B's first call")
     ways.add_argument("--busy", action="store_true", help="decode beside two busy processes")
+    ways.add_argument("--through", choices=WAYS, default="generate", help="what takes the steps")
     ways.add_argument("--child", help="print this model's tokens a second")
+    parser.add_argument("--rounds", type=int, default=ROUNDS, help="of a read and some steps")
     options = parser.parse_args()
     if options.first_call:
         first_call()
     elif options.child:
         tokens_a_second(options.child)
+    elif options.busy:
+        for name in options.models or names[:1]:
+            on_a_busy_machine(name)
     else:
-        for name in options.models or names[: 1 if options.busy else None]:
-            (on_a_busy_machine if options.busy else against_memory)(name)
+        for name in options.models or names:
+            against_memory(name, options.through, options.rounds)
 
 
 if __name__ == "__main__":

@@ -10,9 +10,10 @@ from bench.models import SMALL_MODEL, encode, load, prompts, text_of
 from tests.cpu.described import DESCRIBED, FAMILIES, small
 from tests.hf.families import Decoys
 from treespec.cpu import _kernels
-from treespec.hf import Stats, generate
+from treespec.hf import Engine, Stats, generate
 from treespec.targets._transformers import CACHE
 from treespec.targets._tree import TreeTarget
+from treespec.targets.cpu._angles import AHEAD
 from treespec.targets.cpu._model import CpuModel
 from treespec.targets.cpu._target import CpuTarget
 
@@ -92,6 +93,26 @@ def test_a_whole_pass_gives_the_models_own_logits(family, monkeypatch):
     found = logits_of(partial(generate, model, nodes=20, drafter=Decoys(answer)), TEXT)[0]
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
     assert targets
+
+
+def test_angles_past_those_computed_ahead():
+    model, count = small("gemma3_text"), 2 * AHEAD + 9
+    expected, answer = logits_of(model.generate, TEXT, count)
+    found = logits_of(partial(generate, model, nodes=9, drafter=Decoys(answer)), TEXT, count)[0]
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+def test_an_engine_follows_frequencies_that_are_changed_in_place():
+    model = small("llama")
+    engine, texts = Engine(model), []
+    for _ in range(2):
+        request = engine.add(TEXT[0], max_new_tokens=12)
+        while engine.busy:
+            engine.step()
+        assert request.tokens == model.generate(TEXT, max_new_tokens=12)[0, -12:].tolist()
+        texts.append(request.tokens)
+        model.model.rotary_emb.inv_freq.mul_(0.3)
+    assert texts[0] != texts[1]
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])

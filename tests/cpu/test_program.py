@@ -45,11 +45,12 @@ def test_bad_input(wrong, error):
         run(**wrong)
 
 
-def test_it_notices_a_weight_that_moves():
-    program, table = Program(), torch.nn.Parameter(TABLE.clone())
+@pytest.mark.parametrize("change", [torch.clone, torch.t, lambda t: t[:4], torch.flatten])
+def test_it_notices_a_weight_that_moves(change):
+    program, table = Program(), torch.nn.Parameter(TABLE[:5].clone())
     program.embed(table, "rows")
     assert program.is_current()
-    table.data = table.data.clone()
+    table.data = change(table.data)
     assert not program.is_current()
 
 

@@ -41,7 +41,7 @@ def test_a_request_that_stopped_long_ago_is_caught_up(family):
     ("function", "right", "wrong"),
     [
         (Call._catch_up, "while (behind", "if (behind"),
-        (TreeTarget.reserve, "past.min()", "past.max()"),
+        (TreeTarget.reserve, "min(past.tolist())", "max(past.tolist())"),
     ],
     ids=["catching up for one pass only", "evicting by the live request"],
 )

@@ -43,7 +43,9 @@ def test_autocast(monkeypatch):
     assert first == second
 
 
-@pytest.mark.parametrize(("kind", "dtype"), [("llama", torch.bfloat16), ("glm4_moe", torch.float32)])
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("llama", torch.bfloat16), ("glm4_moe", torch.float32)]
+)
 def test_elsewhere_the_clock_sizes_the_trees(kind, dtype, monkeypatch):
     first, second = trees_under_two_clocks(families.build(kind).to(dtype), monkeypatch)
     assert first != second

@@ -92,6 +92,7 @@ cdef const ts_kernels* kernels
 
 cdef ts_threads torch_threads() except *
 cdef bint describe(object tensor, View* v) except -1
+cdef bint describe_any(object array, View* v) except -1
 cdef bint has_unit_stride(const View* v) noexcept
 cdef bint is_float(const View* v) noexcept
 cdef int64_t count_rows(const View* v) noexcept

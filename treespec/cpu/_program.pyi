@@ -69,7 +69,7 @@ class Program:
         rows: int,
         tokens: Any,
         scored: Any,
-        given: dict[Hashable, Tensor],
+        given: dict[Hashable, Any],
         caches: list[tuple[Tensor, Tensor, Any]],
         states: Sequence[Tensor] = ...,
         trees: tuple[Any, Any] | None = None,

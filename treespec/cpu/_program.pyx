@@ -5,8 +5,9 @@ one line for each row of the pass. Every shape is checked here, since the kernel
 """
 
 from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Realloc
-from libc.stdint cimport int64_t
-from libc.string cimport memset
+from cpython.object cimport PyObject
+from libc.stdint cimport INT64_MAX, int64_t
+from libc.string cimport memcmp, memset
 
 from treespec.core._arrays cimport View, shape_of
 from treespec.core._jobs cimport TS_FLOAT32, ts_array
@@ -29,6 +30,7 @@ from treespec.cpu._kernels cimport (
     check_memory,
     count_rows,
     describe,
+    describe_any,
     has_unit_stride,
     int64_data,
     is_float,
@@ -47,6 +49,10 @@ from treespec.cpu._kernels cimport (
 import numpy as np
 
 
+cdef extern from *:
+    void prefetch "__builtin_prefetch"(const void* address) noexcept nogil
+
+
 class Unsupported(ValueError):
     """The kernels cannot take these arrays, or they do not fit together."""
 
@@ -59,6 +65,24 @@ cdef int require(bint condition, str what) except -1:
 
 cdef inline int64_t itemsize_of(int64_t dtype) noexcept:
     return 4 if dtype == TS_FLOAT32 else 2
+
+
+# What the steps assume of a weight.
+cdef struct Weight:
+    void* tensor
+    char* data
+    int64_t dtype, ndim
+    int64_t[3] shape, strides
+
+
+cdef Weight weight_in(object tensor, const View* v) noexcept:
+    cdef Weight found
+    cdef int axis
+    memset(&found, 0, sizeof(found))
+    found.tensor, found.data, found.dtype, found.ndim = <void*>tensor, v.data, v.dtype, v.ndim
+    for axis in range(min(3, v.ndim)):
+        found.shape[axis], found.strides[axis] = v.shape[axis], v.strides[axis]
+    return found
 
 
 cdef class Value:
@@ -103,16 +127,20 @@ cdef class Program:
     cdef ts_scratch scratch
     cdef ts_pass last  # what `commit` needs of the last pass
     cdef int64_t count, tokens, attentions
+    cdef int64_t early_registers  # how many were named before `select`, and so have all the rows
     cdef double size  # the weights that a row is multiplied by
     cdef dict registers  # by name: [its number, its bytes for a row]
-    cdef list weights, state_shapes
+    cdef Weight* weights
+    cdef list tensors, state_shapes  # `tensors` keeps the weights alive
     cdef object memory, held
 
     def __cinit__(self):
-        self.registers, self.weights, self.state_shapes = {}, [], []
+        self.registers, self.tensors, self.state_shapes = {}, [], []
+        self.early_registers = INT64_MAX
 
     def __dealloc__(self):
         PyMem_Free(self.steps)
+        PyMem_Free(self.weights)
         PyMem_Free(self.last.registers)
         PyMem_Free(<void*>self.last.attentions)
         PyMem_Free(<void*>self.last.states)
@@ -144,7 +172,10 @@ cdef class Program:
         require(
             describe(tensor, v) and is_float(v) and has_unit_stride(v) and v.ndim == ndim,
             "a weight that is not a plain float tensor on the CPU")
-        self.weights.append((tensor, <size_t>v.data, v.dtype, shape_of(v)))
+        if (count := len(self.tensors)) % 64 == 0:
+            self.weights = <Weight*>resized(self.weights, (count + 64) * sizeof(Weight))
+        self.weights[count] = weight_in(tensor, v)
+        self.tensors.append(tensor)
         memset(&found, 0, sizeof(found))
         found.array.data, found.array.dtype, found.size = v.data, v.dtype, v.shape[ndim - 1]
         found.heads = v.shape[ndim - 2] if ndim > 1 else 1
@@ -332,6 +363,7 @@ cdef class Program:
     def select(self, Value x, out):
         """Keeps only the `scored` rows of `run`, for all the steps that follow."""
         require(x.held.heads == 1, "a selection of heads")
+        self.early_registers = min(self.early_registers, len(self.registers))
         cdef Value result = self.like(x, out)
         self.add_step(TS_SELECT, result).operands[0] = x.held
         return result
@@ -339,21 +371,25 @@ cdef class Program:
     def is_current(self):
         """Whether every weight is still where it was when its step was added."""
         cdef View v
-        cdef size_t address
-        cdef int dtype, axis
-        cdef tuple shape
-        for tensor, address, dtype, shape in self.weights:
-            if not describe(tensor, &v) or <size_t>v.data != address or v.dtype != dtype:
+        cdef Weight found
+        cdef Py_ssize_t at, count = len(self.tensors)
+        for at in range(count):
+            # The last pass has pushed the tensors out of the caches. Fetch each one's object, and
+            # a few turns later the structure of torch's that it points to.
+            prefetch(self.weights[min(at + 8, count - 1)].tensor)
+            prefetch_fields(self.weights[min(at + 4, count - 1)].tensor)
+            tensor = <object>self.weights[at].tensor
+            if not describe(tensor, &v):
                 return False
-            for axis in range(v.ndim):
-                if v.ndim != len(shape) or v.shape[axis] != <int64_t>shape[axis]:
-                    return False
+            found = weight_in(tensor, &v)
+            if memcmp(&found, &self.weights[at], sizeof(Weight)):
+                return False
         return True
 
     def run(self, int64_t rows, tokens, scored, dict given, list caches, states=(), trees=None):
         """Runs a pass over `rows` packed rows. The caller must have checked `is_current`.
 
-        `given` has a contiguous tensor for each register that the caller fills or reads; those
+        `given` has a contiguous array for each register that the caller fills or reads; those
         written after `select` need only the `scored` rows. `caches` has (keys, values, layout)
         for each attention. With `states`, `trees` is each request's first row and its parents.
         """
@@ -391,7 +427,7 @@ cdef class Program:
 
     cdef int place_registers(self, dict given) except -1:
         cdef View v
-        cdef int64_t number, line, total = 0, rows = self.last.rows
+        cdef int64_t number, line, needed, total = 0, rows = self.last.rows
         if self.memory is None:
             self.last.registers = <char**>zeroed(1 + len(self.registers), sizeof(char*))
             self.last.attentions = <ts_attention_job*>zeroed(
@@ -404,30 +440,19 @@ cdef class Program:
         cdef unsigned char[::1] memory = self.memory
         cdef char* free = <char*>((<size_t>&memory[0] + 63) // 64 * 64)
         for name, (number, line) in self.registers.items():
-            if name in given and self.is_late(number) and not self.last.scored_count:
-                continue
             if (tensor := given.get(name)) is None:
                 self.last.registers[number] = free
                 free += (rows * line + 63) // 64 * 64
                 continue
-            require(describe(tensor, &v), "a register that is not a tensor on the CPU")
+            needed = rows if number <= self.early_registers else self.last.scored_count
+            if not needed:
+                continue
+            require(describe_any(tensor, &v), "a register that is not an array on the CPU")
             require(
-                count_rows(&v) >= (self.last.scored_count if self.is_late(number) else rows)
-                and v.shape[v.ndim - 1] * v.itemsize == line,
+                count_rows(&v) >= needed and v.shape[v.ndim - 1] * v.itemsize == line,
                 "a register of the wrong size")
             self.last.registers[number] = v.data
         return 0
-
-    cdef bint is_late(self, int64_t number) noexcept:
-        """Whether the register is first written by `select`, or after it."""
-        cdef int64_t at
-        for at in range(self.count):
-            if self.steps[at].kind == TS_SELECT:
-                break
-            if number in (self.steps[at].result.in_register, self.steps[at].operands[1].in_register,
-                          self.steps[at].operands[2].in_register):
-                return False
-        return True
 
     cdef int read_caches(self, list caches) except -1:
         cdef ts_attention_job* jobs = <ts_attention_job*>self.last.attentions
@@ -475,6 +500,13 @@ cdef class Program:
             for axis in range(v.ndim - 1):
                 arrays[at].strides[axis] = v.strides[axis]
         return 0
+
+
+cdef inline void prefetch_fields(void* tensor) noexcept:
+    """A tensor's first word points to its fields. If that changes, a prefetch does no harm."""
+    cdef size_t offset, fields = (<size_t*>(<char*>tensor + sizeof(PyObject)))[0]
+    for offset in range(0, 256, 64):
+        prefetch(<void*>(fields + offset))
 
 
 cdef bint same_shape(Value x, Value y) noexcept:

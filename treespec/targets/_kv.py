@@ -132,7 +132,7 @@ class LayerGroup:
 
         A slot may later be rolled back to the length in `floors`, so the keys for that length stay.
         """
-        if (ends - self.origins).max() <= self.capacity:
+        if max((ends - self.origins).tolist()) <= self.capacity:
             return
         origins = np.maximum(self.origins, self.oldest_kept(floors))
         if (needed := int((ends - origins).max())) + SPARE // 2 > self.capacity:
@@ -225,16 +225,15 @@ class LayerGroup:
     def layout(self, tree: Tree, rows: Rows, past: Tensor) -> Layout:
         """Returns the `Layout` that `tree_attention` needs for this pass."""
         tree_mask = attention_mask(tree, dtype=self.dtype, window=self.window)
-        depths, tree_mask = (
-            each[:, -rows.width :].contiguous() for each in (tree.depths, tree_mask)
-        )
-        first = self._first_real
+        depths, first = tree.depths, self._first_real
+        if rows.width < tree.width:
+            depths, tree_mask = (t[:, -rows.width :].contiguous() for t in (depths, tree_mask))
         if self.chunked:
             first = first.maximum(self._chunk_starts(past))
-        starts, past, first, depths, tree_mask = (
-            each.to(self.device)
-            for each in (rows.starts, self.indices(past), first, depths, tree_mask)
-        )
+        arrays = [rows.starts, self.indices(past), first, depths, tree_mask]
+        if past.device != self.device:
+            arrays = [each.to(self.device) for each in arrays]
+        starts, past, first, depths, tree_mask = arrays
         return Layout(starts, past, first, depths, tree_mask, self.key_mask, self.window)
 
     def dense_mask(self, tree: Tree, past: Tensor, span: range, dtype: torch.dtype) -> Tensor:

@@ -102,21 +102,22 @@ class TreeTarget:
 
         A position or index that has already reached the limit sets no bound.
         """
-        ends = np.concatenate([past[live], (past + self._largest_shifts)[live]])
-        return self.limit - int(ends.max(initial=0, where=ends < self.limit))
+        ends = past[live].tolist() + (past + self._largest_shifts)[live].tolist()
+        return self.limit - max([0, *(end for end in ends if end < self.limit)])
 
     def reach(self, past: Integers) -> Integers | None:
         left = [group.left_in_chunk(past) for group in self.cache.groups if group.chunked]
         return np.minimum.reduce(left) if left else None
 
     def reserve(self, past: Integers, live: Booleans, width: int) -> Hashable:
+        # For a few slots, Python's `min` and `max` take a fraction of the time of NumPy's.
         floors: Integers | int = past
         if self.shared_start is not None:
-            floors = self.shared_start if self.recurrent else int(past.min())
+            floors = self.shared_start if self.recurrent else min(past.tolist())
         for group in self.cache.groups:
             # Packing needs one more index, to which the filler rows write their keys.
             group.reserve(past + (width + self.packs), floors, self.max_tokens)
-        self.reported_length = int(past[live].max())
+        self.reported_length = max(past[live].tolist())
         gaps = tuple((each.name, each.key_mask is None) for each in self.cache.groups)
         return gaps, self.attention.prepare(past, live, width, self.limit)
 
@@ -125,7 +126,7 @@ class TreeTarget:
         slots, inputs = self._slots_of(tree, state), {"input_ids": tree.tokens}
         inputs |= {name: each[:, None].expand_as(slots) for name, each in self.by_request.items()}
         if self.takes_positions:
-            inputs["position_ids"] = (slots + self.shifts[..., None]).clamp_(min=0)
+            inputs["position_ids"] = self._positions(slots)
         inputs = {name: self._as_model_input(each, layout) for name, each in inputs.items()}
         self.attention.length = self._length_to_report(slots, layout, state)
         recurrence = (
@@ -147,6 +148,9 @@ class TreeTarget:
     def _slots_of(self, tree: Tree, state: State) -> Tensor:
         """No row goes past the last position of plain decoding, which the model may not have."""
         return state.past[:, None] + torch.minimum(tree.depths, state.remaining[:, None] - 1)
+
+    def _positions(self, slots: Tensor) -> Tensor:
+        return (slots + self.shifts[..., None]).clamp_(min=0)
 
     def _as_model_input(self, values: Tensor, layout: Rows) -> Tensor:
         """Lays ``[..., B, N]`` values out for the model: as one sequence, if rows are packed."""

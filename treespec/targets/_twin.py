@@ -33,7 +33,7 @@ def twin(module: Module, *changes: Change, compiles: bool = False) -> Module:
     attributes = {name: value for change in changes for name, value in change(own).items()}
     is_compiled = vars(own).get("_compiled_call_impl") or _uncompiled(vars(own).get("forward"))
     if not (attributes or (is_compiled and not compiles) or children != own._modules):
-        return module if compiles else own  # type: ignore[no-any-return]
+        return module if compiles else own
     copy: Any = object.__new__(type(own))
     held = vars(copy)
     held.update(vars(own), _modules=children)

@@ -84,7 +84,7 @@ class Pass:
         }
 
     def run(
-        self, rows: int, tokens: Any, scored: Any, given: dict[Hashable, Tensor], *caches: Any
+        self, rows: int, tokens: Any, scored: Any, given: dict[Hashable, Any], *caches: Any
     ) -> list[Tensor]:
         """As `Program.run`. Returns the scored rows' logits, and then all rows' hidden states."""
         shapes: dict[Hashable, tuple[int, int]] = {LOGITS: (len(scored), self.vocabulary)}

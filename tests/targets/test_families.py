@@ -7,6 +7,7 @@ import transformers as hf
 from tests.hf import families
 from tests.hf.families import BY_CHAINS, BY_TREES, Decoys, check, check_calls, prompt
 from tests.hf.planting import plant
+from treespec.cpu import _kernels
 from treespec.hf import Stats, generate
 from treespec.targets._attention import OwnAttention, TreeAttention
 from treespec.targets._indexer import TopKByRow
@@ -63,6 +64,13 @@ def test_with_the_models_own_attention(kind):
     """Llama 4 falls back to chains: only packed rows can each be given their own cache index."""
     model = families.build(kind, "eager")
     check(model, prompt(3, 15), "chain" if kind == "llama4_text" else "tree")
+
+
+def test_gemma_4s_norms_run_on_the_kernel_with_or_without_a_weight(monkeypatch):
+    model, weights, norm = families.model("gemma4_text"), [], _kernels.rms_norm
+    monkeypatch.setattr(_kernels, "rms_norm", lambda *a: weights.append(type(a[1])) or norm(*a))
+    check(model, prompt(2, 9), output_logits=True)
+    assert {*weights} == {torch.Tensor, torch.nn.Parameter}
 
 
 def test_chunks_in_a_dense_mask():

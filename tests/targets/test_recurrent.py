@@ -15,11 +15,12 @@ from tests.hf.planting import plant
 from treespec import TreeShape
 from treespec.decode._batch import Batch
 from treespec.decode._graphs import Graphs
-from treespec.hf import Stats, disable, generate
+from treespec.hf import Engine, Stats, disable, generate
 from treespec.targets._cache import Loan
 from treespec.targets._transformers import CACHE
 from treespec.targets.recurrent import _convolution, _delta_rule, _mamba2
 from treespec.targets.recurrent._linear import LinearAttention
+from treespec.targets.recurrent._paths import Paths
 
 KINDS = ["qwen3_5_text", "falcon_h1", "lfm2"]  # one for each kind of layer
 ENDS = [*range(10, 16)]
@@ -78,6 +79,25 @@ def test_without_reading_again_that_state_is_wrong(monkeypatch):
         stop_inside_a_path("lfm2", 1)
 
 
+@pytest.mark.parametrize("kind", ["qwen3_next", "falcon_h1", "lfm2"])
+def test_an_engines_free_slots_take_no_work(kind, monkeypatch):
+    model, texts = families.model(kind), prompt(1, 9)["input_ids"].view(3, 3)
+    engine, spans, start = Engine(model, max_batch=5, nodes=3), set(), Paths.__init__
+    counts = 6, 30, 6
+    requests = [engine.add(t, max_new_tokens=n) for t, n in zip(texts, counts, strict=True)]
+
+    def note(paths, *arguments):
+        start(paths, *arguments)
+        spans.add((paths.slots.start, len(paths.requests)))
+
+    monkeypatch.setattr(Paths, "__init__", note)
+    while engine.busy:
+        engine.step()
+    for request, text, count in zip(requests, texts, counts, strict=True):
+        assert request.tokens == model.generate(text[None], max_new_tokens=count)[0, 3:].tolist()
+    assert (1, 1) in spans
+
+
 def test_a_model_with_no_attention():
     families.check_calls(families.model("mamba2"), "tree")
 
@@ -126,11 +146,13 @@ def test_a_planted_bug_is_caught(monkeypatch, kind, function, right, wrong):
     if function is Graphs.run:
         replay.install(monkeypatch)
         options = {"own": {"cuda_graph": True}}
-    check(model, prompt(3, 9), **options)
+    # The request that ends first is in the middle, since a finished one at either end is skipped.
+    inputs = {name: each[[1, 0, 2]] for name, each in prompt(3, 9).items()}
+    check(model, inputs, **options)
     plant(monkeypatch, function, right, wrong)
     disable(model)  # Drop the graphs that were captured before the bug was planted.
     with pytest.raises((AssertionError, RuntimeWarning)):
-        check(model, prompt(3, 9), **options)
+        check(model, inputs, **options)
 
 
 @pytest.mark.parametrize("kind", families.HYBRIDS)

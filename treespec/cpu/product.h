@@ -24,7 +24,8 @@
 #define STREAMED_ROWS 8
 #define STREAM_LEAD 1536 /* how far ahead a stream is prefetched, in bytes, if it is read once */
 #define STRIP_DEPTH 16
-#define LINES_AHEAD 4
+#define PATCH_COLUMNS 256
+#define LINES_AHEAD 32
 #define MAX_FACTORS 8     /* of a pass's products, in one job */
 #define READ_AHEAD 524288 /* the most bytes of weights that a waiting thread reads */
 
@@ -199,24 +200,35 @@ MULTIPLY_AS(multiply_float16, TS_FLOAT16)
 MULTIPLY_AS(multiply_bfloat16, TS_BFLOAT16)
 MULTIPLY_AS(multiply_float32, TS_FLOAT32)
 
-/* Like multiply_panels, but for [depth][columns] weights. It converts STRIP_DEPTH lines of them at
- * a time, into the scratch memory after the totals. */
-TARGET static void multiply_strips(const Product *job, int64_t low, int64_t high, Matrix totals) {
-    const Matrix lines = {totals.data + job->rows * totals.row, totals.row, 1};
-    const char *weights = job->weights + low * bytes_of(job->dtype);
-    memset(lines.data, 0, 4 * STRIP_DEPTH * lines.row);
+/* Like multiply_panels, but for [depth][columns] weights. It converts a patch of STRIP_DEPTH lines
+ * at a time, and meanwhile prefetches a later patch, as the processor cannot foresee lines that lie
+ * so far apart. */
+INLINE void multiply_patches(
+    int64_t dtype, const Product *job, int64_t low, int64_t high, Matrix totals) {
+    const int64_t bytes = bytes_of(dtype), stride = job->stride;
+    _Alignas(CACHE_LINE) float patch[STRIP_DEPTH][PATCH_COLUMNS] = {{0}};
     for (int64_t start = 0; start < job->depth; start += STRIP_DEPTH) {
         const int64_t depth = MIN(STRIP_DEPTH, job->depth - start);
-        for (int64_t k = 0; k < depth; k++) {
-            const char *line = weights + (start + k) * job->stride;
-            /* The lines lie too far apart for the processor to foresee them. */
-            for (int64_t at = 0; at < (high - low) * bytes_of(job->dtype); at += CACHE_LINE)
-                __builtin_prefetch((const void *)((uintptr_t)line + LINES_AHEAD * job->stride + at));
-            widen(lines.data + k * lines.row, line, high - low, job->dtype);
-        }
         const Matrix inputs = {job->inputs + start, job->line, 1};
-        accumulate(inputs, lines, totals, job->rows, depth, rounded_up(high - low, STRIP));
+        for (int64_t column = low; column < high; column += PATCH_COLUMNS) {
+            const int64_t width = MIN(PATCH_COLUMNS, high - column);
+            for (int64_t k = 0; k < depth; k++) {
+                const char *line = job->weights + (start + k) * stride + column * bytes;
+                prefetch_line((uintptr_t)line + LINES_AHEAD * stride, width * bytes);
+                if (width == PATCH_COLUMNS) widen(patch[k], line, PATCH_COLUMNS, dtype);
+                else widen(patch[k], line, width, dtype);
+            }
+            const Matrix sums = {totals.data + column - low, totals.row, 1};
+            accumulate(inputs, (Matrix){patch[0], PATCH_COLUMNS, 1}, sums, job->rows, depth,
+                       rounded_up(width, STRIP));
+        }
     }
+}
+
+TARGET static void multiply_strips(const Product *job, int64_t low, int64_t high, Matrix totals) {
+    if (job->dtype == TS_BFLOAT16) multiply_patches(TS_BFLOAT16, job, low, high, totals);
+    else if (job->dtype == TS_FLOAT16) multiply_patches(TS_FLOAT16, job, low, high, totals);
+    else multiply_patches(TS_FLOAT32, job, low, high, totals);
 }
 
 /* For each format of weights: how it wants a row of inputs, and how it adds its products for some
@@ -325,7 +337,7 @@ TARGET static void multiply_before(const ts_product_job *job, const ts_step *upc
         run_tasks(team, lay_out_inputs, &block, block.rows, 0, block.rows * job->depth);
         __atomic_store_n(&team->upcoming, upcoming, __ATOMIC_RELAXED);
         run_tasks(team, multiply_columns, &block, ceil_div(columns, block.task_columns),
-                  4 * (most + STRIP_DEPTH) * totals_stride(&block), product_work(job));
+                  4 * most * totals_stride(&block), product_work(job));
     }
 }
 

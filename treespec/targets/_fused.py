@@ -3,17 +3,25 @@
 from collections.abc import Callable
 from functools import cache
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
+from transformers.models.gemma4.modeling_gemma4 import Gemma4RMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from treespec.cpu import _kernels
 from treespec.targets._stock import is_unchanged
 
 ROTATION = "apply_rotary_pos_emb"
+EPSILONS = "variance_epsilon", "eps"  # the names that a norm may have for it
+
+
+class _Norm(NamedTuple):
+    offset: float = 0  # is added to the weight
+    rounds_first: bool = False  # before the weight is applied
+    may_lack_weight: bool = False  # Its attribute `with_scale` says so.
 
 
 def fused_norm(module: Any) -> dict[str, Any]:
@@ -21,33 +29,39 @@ def fused_norm(module: Any) -> dict[str, Any]:
     kind = _norm_kind(module.__class__)
     if kind is None or "forward" in vars(module):
         return {}
+    epsilon = next((each for each in EPSILONS if each in vars(module)), None)
+    if epsilon is None:
+        return {}
 
     def forward(norm: Any, *inputs: Any, **options: Any) -> Any:
         result = None
         if len(inputs) == 1 and not options:
-            arguments = inputs[0], norm.weight, getattr(norm, kind[0]), kind[1]
-            if inputs[0].is_cuda:
-                result = _normalise_on_card(*arguments)
+            (x,), is_weighted = inputs, not kind.may_lack_weight or norm.with_scale
+            weight = norm.weight if is_weighted else _ones(x.shape[-1], x.dtype)
+            if kind.rounds_first and x.is_cuda:
+                result = _normalise_on_card(x, weight, getattr(norm, epsilon))
             elif _kernels.can_replace_torch():
-                result = _kernels.rms_norm(*arguments)
+                result = _kernels.rms_norm(x, weight, getattr(norm, epsilon), kind.offset)
         return type(norm).forward(norm, *inputs, **options) if result is None else result
 
     return {"forward": forward}
 
 
-def _normalise_on_card(x: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor | None:
+@cache
+def _ones(size: int, dtype: torch.dtype) -> Tensor:
+    return torch.ones(size, dtype=dtype, device="cpu")
+
+
+def _normalise_on_card(x: Tensor, weight: Tensor, epsilon: float) -> Tensor | None:
     """The weight is applied apart, since the model rounds before it does so."""
-    if offset or type(x) is not Tensor or x.dtype == torch.float64 or torch.is_autocast_enabled():
+    if type(x) is not Tensor or x.dtype == torch.float64 or torch.is_autocast_enabled():
         return None
     return weight * torch.rms_norm(x, x.shape[-1:], None, epsilon)
 
 
 @cache
-def _norm_kind(kind: type) -> tuple[str, float] | None:
-    """Returns the name of a norm's epsilon, and what it adds to its weight.
-
-    transformers copies a layer's code into each family that uses it, so `issubclass` cannot tell.
-    """
+def _norm_kind(kind: type) -> _Norm | None:
+    """transformers copies a layer's code into each family that uses it, so `issubclass` fails."""
 
     def code(owner: type, name: str) -> Any:
         found = getattr(vars(owner).get(name), "__code__", None)
@@ -56,8 +70,9 @@ def _norm_kind(kind: type) -> tuple[str, float] | None:
         )
 
     for reference, methods, result in (
-        (LlamaRMSNorm, ["forward"], ("variance_epsilon", 0)),
-        (GemmaRMSNorm, ["forward", "_norm"], ("eps", 1)),
+        (LlamaRMSNorm, ["forward"], _Norm(rounds_first=True)),
+        (GemmaRMSNorm, ["forward", "_norm"], _Norm(offset=1)),
+        (Gemma4RMSNorm, ["forward", "_norm"], _Norm(may_lack_weight=True)),
     ):
         if all(code(kind, name) and code(kind, name) == code(reference, name) for name in methods):
             return result

@@ -129,9 +129,10 @@ class TreeTarget:
             inputs["position_ids"] = self._positions(slots)
         inputs = {name: self._as_model_input(each, layout) for name, each in inputs.items()}
         self.attention.length = self._length_to_report(slots, layout, state)
-        recurrence = (
-            recurrent_pass(self.recurrent, tree, layout) if self.recurrent else nullcontext()
-        )
+        recurrence: Any = nullcontext()
+        if self.recurrent:
+            is_captured = self.workspace.captured
+            recurrence = recurrent_pass(self.recurrent, tree, layout, is_captured=is_captured)
         attention = self.attention.during(tree, layout, state.past)
         adapters = activated_on_every_row(self.activations)
         # Inference mode saves a few percent, but sharded and quantised weights may not work in it.

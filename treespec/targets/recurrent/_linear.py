@@ -24,6 +24,8 @@ class LinearAttention:
         """`state` is ``[B, H, K, V]``, and `log_decays` ``[B, N, H]``."""
         self.requests, self.state, self.keys = paths.requests, state, keys
         self.heads = state.shape[1]
+        # On a CPU, products are several times faster if they take the state as it is stored.
+        self._is_transposed = not state.is_contiguous()
         on_path, apart = paths.ancestors[:, None] * log_decays.mT[:, :, None], ~paths.ancestors
         # Sum G_i - G_j directly, since subtracting the two sums would lose the small terms.
         between = on_path.flatten(1, 2) @ apart.mT.float()
@@ -34,7 +36,8 @@ class LinearAttention:
 
     def from_state(self, *queries: Tensor) -> tuple[Tensor, ...]:
         """Returns exp(G_i) S'q_i, the committed state's part of the output, for each argument."""
-        found = self._for_each_head(torch.cat(queries, 2)) @ self.state
+        rows, state = self._for_each_head(torch.cat(queries, 2)), self.state
+        found = (state.mT @ rows.mT).mT if self._is_transposed else rows @ state
         return tuple(each * self.decay_from_state for each in found.chunk(len(queries), 2))
 
     def weights(self, queries: Tensor) -> Tensor:
@@ -47,8 +50,11 @@ class LinearAttention:
             # Use `where`, since multiplying by zero would keep a NaN.
             written = (values * self.decay_from_row[row][..., None]).where(moves[..., None], 0)
             self.state.mul_(self.decay_from_state[row].where(moves, 1)[..., None])
-            keys = self._for_each_head(self.keys.where(moves[..., None], 0)).flatten(0, 1)
-            self.state.view(-1, *self.state.shape[2:]).baddbmm_(keys.mT, written.flatten(0, 1))
+            keys = self._for_each_head(self.keys.where(moves[..., None], 0))
+            state, left, right = self.state, keys, written
+            if self._is_transposed:
+                state, left, right = state.mT, written, keys
+            state.view(-1, *state.shape[2:]).baddbmm_(left.flatten(0, 1).mT, right.flatten(0, 1))
 
         return commit
 

@@ -29,11 +29,9 @@ FUNCTIONS: dict[str, tuple[Kind, Callable[..., tuple[Any, Commit]]]] = {
 
 
 class RecurrentPass:
-    def __init__(self, states: RecurrentStates, tree: Tree, rows: Rows) -> None:
-        self.states = states
-        self.paths = {
-            device: Paths(tree, rows, device) for device in {s.device for s in states.values()}
-        }
+    def __init__(self, states: RecurrentStates, tree: Tree, rows: Rows, slots: slice) -> None:
+        self.states, self.slots, devices = states, slots, {s.device for s in states.values()}
+        self.paths = {device: Paths(tree, rows, slots, device) for device in devices}
         self.commits: dict[Key, Commit] = {}
         # The layer and state index from the model's latest call of the cache's `update_conv_state`.
         self.selected = 0, 0
@@ -41,7 +39,7 @@ class RecurrentPass:
     def run(self, name: str, *arguments: Any, **options: Any) -> Any:
         (kind, function), (layer, index) = FUNCTIONS[name], self.selected
         key = kind, layer, index if kind == "conv_states" else 0
-        state = self.states[key]
+        state = self.states[key][self.slots]
         with _in_float32(state.device.type):
             result, self.commits[key] = function(
                 self.paths[state.device], state, *arguments, **options
@@ -50,7 +48,7 @@ class RecurrentPass:
 
     def commit(self, last: Tensor) -> None:
         for key, commit in self.commits.items():
-            commit(last.to(self.states[key].device))
+            commit(last[self.slots].to(self.states[key].device))
 
 
 def _in_float32(device_type: str) -> Any:
@@ -80,12 +78,19 @@ STAND_INS: dict[str, Callable[..., Any]] = {name: partial(_stand_in, name) for n
 
 
 @contextmanager
-def recurrent_pass(states: RecurrentStates, tree: Tree, rows: Rows) -> Iterator[Commit]:
+def recurrent_pass(
+    states: RecurrentStates, tree: Tree, rows: Rows, *, is_captured: bool
+) -> Iterator[Commit]:
     """Runs this thread's recurrent layers over `tree`, and yields the function that commits them.
 
     Raises if a layer bypassed the replaced functions, as it does when a hub kernel replaces it.
     """
-    current, outer = RecurrentPass(states, tree, rows), _thread.current
+    slots = slice(0, rows.batch)
+    # An engine's free slots would cost as much as the others. A graph cannot leave them out.
+    if rows.is_packed and rows.starts.is_cpu and not is_captured:
+        busy = rows.starts.diff().nonzero()[:, 0].tolist()
+        slots = slice(busy[0], busy[-1] + 1) if busy else slots
+    current, outer = RecurrentPass(states, tree, rows, slots), _thread.current
     try:
         _thread.current = current
         yield current.commit

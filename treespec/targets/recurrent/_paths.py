@@ -9,20 +9,26 @@ from treespec.decode._rows import Rows
 
 
 class Paths:
-    def __init__(self, tree: Tree, rows: Rows, device: torch.device) -> None:
-        self.rows, self.parents = rows, tree.parents.to(device)
-        self.requests = torch.arange(rows.batch, device=device)
+    def __init__(self, tree: Tree, rows: Rows, slots: slice, device: torch.device) -> None:
+        """B counts only the `slots`, outside which no request may have rows."""
+        self.rows, self.slots, self.parents = rows, slots, tree.parents[slots].to(device)
+        self.requests = torch.arange(len(self.parents), device=device)
         # [B, N, N]: True at [b, i, j] if row j is row i or one of its ancestors.
-        self.ancestors: Tensor = attention_mask(tree, dtype=torch.bool).to(device)
+        self.ancestors: Tensor = attention_mask(tree, dtype=torch.bool)[slots].to(device)
         self._windows: dict[int, Tensor] = {}
 
     def by_request(self, values: Tensor) -> Tensor:
         """Unpacks the model's two leading axes to ``[B, N]``, and converts to float32."""
-        return self.rows.unpack(values.flatten(0, 1)).float()
+        return self.rows.unpack(values.flatten(0, 1))[self.slots].float()
 
     def by_row(self, values: Tensor, like: Tensor) -> Tensor:
         """Packs ``[B, N, ...]`` back into the two leading axes of `like`."""
-        return self.rows.pack(values).contiguous().view(*like.shape[:2], *values.shape[2:])
+        if len(values) == self.rows.batch:
+            packed = self.rows.pack(values)
+        else:  # Filler rows count as the last slot's.
+            requests = (self.rows.requests - self.slots.start).clamp_(max=len(values) - 1)
+            packed = values[requests, self.rows.offsets]
+        return packed.contiguous().view(*like.shape[:2], *values.shape[2:])
 
     def windows(self, size: int) -> Tensor:
         """Returns the convolution windows, ``[B, size + N, size]``.

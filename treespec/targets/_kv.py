@@ -253,7 +253,7 @@ class LayerGroup:
     def commit(self, accepted: Accepted, past: Tensor) -> None:
         buffers = [each for layer in self.layers for each in layer[:2]]
         if past.device == self.device and not kernel_problem(self.device):
-            compact_kv(buffers, accepted, self.indices(past))
+            compact_kv(buffers, accepted, self.indices(past), batch_axis=0)
             return
         order = torch.arange(accepted.width, device=past.device)
         sources = self._index(past, accepted.rows.maximum(order))

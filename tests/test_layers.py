@@ -18,6 +18,7 @@ LAYERS = [
     "decode",
     "ops",
     "cpu",
+    "speculation",
     "drafters",
     "formats",
     "planning",

@@ -34,6 +34,8 @@ from treespec.core._unpack import gather_path, unpack
 from treespec.planning._plan import Plan, plan
 from treespec.planning._rates import RateCounter
 from treespec.planning._search import best_topology, expected_tokens
+from treespec.speculation._arguments import Proposal
+from treespec.speculation._speculator import Speculator
 
 __version__ = "0.1.0"
 
@@ -44,8 +46,10 @@ __all__ = [
     "HedgeNode",
     "PackedBeams",
     "Plan",
+    "Proposal",
     "Pruned",
     "RateCounter",
+    "Speculator",
     "Topology",
     "Tree",
     "TreeDraft",

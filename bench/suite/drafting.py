@@ -25,17 +25,20 @@ class LongContext(_Comparison):
     against, at_most, params = "the same at 10,000 tokens", np.inf, (["100,000 tokens"],)
 
     def prepare(self, _):
-        text, root = phrases(self.rng, 140_000), treespec.Tree([0], [0])
-        steps = [treespec.Accepted([0], [token], 1) for token in text[100_000:].tolist()]
+        text = phrases(self.rng, 140_000)
+        steps = [
+            (treespec.Tree([root], [0]), treespec.Accepted([0], [token], 1))
+            for root, token in itertools.pairwise(text[99_999:].tolist())
+        ]
 
         def step(side):
             request, future = side
             request.propose(15)
-            request.update(root, next(future), None)
+            request.update(*next(future), None)
 
         def start(size):
             request = treespec.drafters.Merged().start(text[100_000 - size : 100_000])
-            return request, itertools.cycle(steps)
+            return request, iter(steps)
 
         return {"step": step, "long": start(100_000), "short": start(10_000)}
 

@@ -8,17 +8,16 @@ from tests.libraries import FLOATS
 from treespec import Accepted, Topology, Tree, TreeShape, accept
 from treespec.drafters import Merged, SuffixLookup, TokenRecycling
 
-ROOT = Tree([0], [0])
-
 
 def paths(draft):
     rows = range(1, len(draft.tokens))
     return [[draft.tokens[each] for each in plain.path_to(draft.parents, row)[1:]] for row in rows]
 
 
-def emit(request, *tokens):
+def emit(request, *tokens, logits=None):
     for token in tokens:
-        request.update(ROOT, Accepted([0], [token], 1), None)
+        root = Tree(request.propose(0).tokens, [0])
+        request.update(root, Accepted([0], [token], 1), logits)
 
 
 def test_lookup_continues_the_longest_match_first():
@@ -53,13 +52,13 @@ def test_recycling_keeps_what_rejected_rows_predicted(lib, rng, dtype):
 def test_logits_that_are_no_distribution_teach_nothing():
     request = TokenRecycling().start([1])
     for value in (np.nan, np.inf, -np.inf):
-        request.update(ROOT, Accepted([0], [1], 1), np.full((1, 20), value))
+        emit(request, 1, logits=np.full((1, 20), value))
     assert request.propose(3).tokens == [1]
 
 
 def test_the_merge_uses_both_in_one_tree():
     request = Merged().start([1, 2, 3, 5])
-    request.update(ROOT, Accepted([0], [9], 1), 9.0 * np.eye(10)[[2]])
+    emit(request, 9, logits=9.0 * np.eye(10)[[2]])
     emit(request, 5)
     assert {(9,), (2,), (2, 3)} <= set(map(tuple, paths(request.propose(63))))
 
@@ -118,6 +117,8 @@ def test_bad_input_is_named():
         with pytest.raises(ValueError, match="prompt"):
             Merged().start(prompt)
     with pytest.raises(ValueError, match=r"logits must have shape \(1, vocabulary\)"):
-        Merged().start([1]).update(ROOT, Accepted([0], [1], 1), np.zeros((2, 5)))
+        emit(Merged().start([1]), 1, logits=np.zeros((2, 5)))
+    with pytest.raises(ValueError, match="root must be the text's last token, 4, got 9"):
+        Merged().start([3, 4]).update(Tree([9], [0]), Accepted([0], [1], 1), None)
     with pytest.raises(ValueError, match="max_bytes"):
         Merged(max_bytes=0)

@@ -104,6 +104,16 @@ class ndarray:
     def __setitem__(self, index, value):
         self._memory[index] = value._memory if isinstance(value, ndarray) else value
 
+    def set(self, array):
+        assert (array.shape, array.dtype) == (self.shape, self.dtype)
+        log.append(Event("upload", self.device.id))
+        self._memory[...] = array
+
+    def get(self, *, out):
+        assert (out.shape, out.dtype) == (self.shape, self.dtype)
+        log.append(Event("download", self.device.id))
+        out[...] = self._memory
+
     def reshape(self, *shape):
         return ndarray(self._memory.reshape(*shape), self.device)
 

@@ -8,7 +8,8 @@ import copy
 import json
 import pickle
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partialmethod
+from functools import cache
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -25,12 +26,13 @@ from tests.hf.comparing import INPUTS, OPTIONS, compare
 from tests.hf.tiny import BATCH
 from tests.selection import long_but
 from treespec import Topology, TreeShape
-from treespec.decode._merging import MergedDrafts
-from treespec.decode._slots import Slots
+from treespec.decode import _stats
+from treespec.decode._runner import Runner
 from treespec.drafters import Merged
 from treespec.heads._drafting import HeadDrafts
 from treespec.heads._memory import Memory, recall, remember
 from treespec.hf import Stats, generate, load_drafter
+from treespec.speculation import _planner
 from treespec.targets._transformers import CACHE
 
 trained = pytest.mark.parametrize("head", ["eagle3", "dflash"])
@@ -195,8 +197,8 @@ def test_at_10_000_tokens_a_step_reads_only_its_own_features(head, monkeypatch):
 
     for name in ("reserve", "propose", "commit"):
         monkeypatch.setattr(HeadDrafts, name, profiled(getattr(HeadDrafts, name)))
-    steps, advance = [], Slots.advance
-    monkeypatch.setattr(Slots, "advance", lambda *a: steps.append(int(a[2][0])) or advance(*a))
+    steps, learn = [], HeadDrafts.learn
+    monkeypatch.setattr(HeadDrafts, "learn", lambda *a: steps.append(a[1].counts[0]) or learn(*a))
     prompt = torch.randint(1, 64, (1, 10_000), generator=torch.manual_seed(0))
     generate(target(), prompt, max_new_tokens=10, drafter=drafter, shape=TreeShape([2, 2, 1]))
     # The head never drafts after the last step, so it does not read that step's rows.
@@ -258,31 +260,52 @@ def test_a_shape_is_drafted_to_its_full_depth():
     assert stats.rows > 11 * (stats.passes - 1)
 
 
-def test_a_head_that_rests_through_a_call_reads_nothing():
-    drafter, calls = load_drafter(TINY / "eagle3", target()), []
-    drafter._head.trial.is_running, drafter._accounts.rests[0] = False, 99
+@pytest.fixture
+def timed_head(monkeypatch):
+    """Makes up the time: a pass takes 1 and a little for each row, and a head's draft `time`."""
+    made, propose, run = (
+        SimpleNamespace(now=0.0, time=0.0, drafts=0),
+        HeadDrafts.propose,
+        Runner.run,
+    )
+
+    def drafting(*given):
+        made.now, made.drafts = made.now + made.time, made.drafts + 1
+        return propose(*given)
+
+    def running(runner, tree, as_tensors, rows, live):
+        verified = run(runner, tree, as_tensors, rows, live)
+        made.now += 1 + rows / 20
+        runner.watch.lap("verify")
+        return verified
+
+    monkeypatch.setattr(HeadDrafts, "propose", drafting)
+    monkeypatch.setattr(Runner, "run", running)
+    for module in _planner, _stats:
+        monkeypatch.setattr(module, "perf_counter", lambda: made.now)
+    return made
+
+
+def test_a_head_that_rests_through_a_call_reads_nothing(timed_head):
+    model, calls, timed_head.time = load_target(), [], 9
+    drafter = load_drafter(TINY / "eagle3", model)
+    drafter._head.trial.is_running = False
     drafter._head.fc.register_forward_hook(lambda *_: calls.append(1))
-    generate(target(), tiny.PROMPT, max_new_tokens=30, drafter=drafter)
+    generate(model, tiny.PROMPT, max_new_tokens=30, drafter=drafter)
+    assert calls
+    calls.clear()
+    generate(model, tiny.PROMPT, max_new_tokens=30, drafter=drafter)
     assert not calls
 
 
-def test_a_head_rests_while_the_lookup_copies_and_drafts_where_it_pays(monkeypatch):
-    """The costs are fixed here: the head takes a sixth of a step."""
-    calls, propose = [], HeadDrafts.propose
-    monkeypatch.setattr(HeadDrafts, "propose", lambda *a: calls.append(1) or propose(*a))
-    monkeypatch.setattr(
-        MergedDrafts,
-        "record_time_share",
-        partialmethod(lambda *a, real: real(a[0], 1 / 6), real=MergedDrafts.record_time_share),
-    )
-    kept, shares = Merged(), []
+def test_a_head_rests_while_the_lookup_copies_and_drafts_where_it_pays(timed_head):
+    model, kept, shares, timed_head.time = load_target(), Merged(), [], 0.2
+    drafter = load_drafter(TINY / "eagle3", model, lookup=kept)
+    drafter._head.trial.is_running = False
+    prompt = torch.tensor([expectations("eagle3")["cases"][0]["ids"]])  # Its answer starts varied.
     for length in 20, 200, 200:  # By the third call, the lookup knows the whole text.
-        calls.clear()
-        drafter, stats = load_drafter(TINY / "eagle3", target(), lookup=kept), Stats()
-        drafter._head.trial.is_running = False
-        generate(
-            target(), tiny.PROMPT, drafter=drafter, stats=stats, nodes=7, max_new_tokens=length
-        )
-        shares.append(len(calls) / stats.passes)
+        timed_head.drafts, stats = 0, Stats()
+        generate(model, prompt, drafter=drafter, stats=stats, max_new_tokens=length)
+        shares.append(timed_head.drafts / (stats.passes - 1))
     assert shares[0] > 0.6
     assert shares[2] < 0.3

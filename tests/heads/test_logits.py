@@ -1,5 +1,7 @@
 """Compares heads' logits with their authors' code, as a wrong head still gives the right text."""
 
+import itertools
+
 import pytest
 import torch
 import transformers as hf
@@ -13,8 +15,6 @@ from tests.hf.tiny import BATCH
 from tests.selection import long_but
 from treespec import Topology, Tree
 from treespec.core._topology import in_choice_order
-from treespec.decode import _merging
-from treespec.decode._sizing import Credit
 from treespec.heads import _drafting
 from treespec.heads._drafting import HeadDrafts
 from treespec.heads._growth import Shaped
@@ -136,12 +136,12 @@ def test_against_what_the_authors_code_drafted(name, monkeypatch, tmp_path):
 @pytest.mark.parametrize("name", long_but(FAMILIES, "eagle3", "dflash", "xpress"))
 def test_after_steps_in_which_the_head_rested(cases, name, monkeypatch):
     """The accepted paths differ in length, so the head must compact the rows that it queued."""
-    monkeypatch.setattr(Credit, "book", lambda *_: 2)
-    monkeypatch.setattr(_merging, "CONFIDENCE_EDGES", [])
-    drafter = load_drafter(cases(name).name, cases(name).model)
+    turns, propose = itertools.count(), HeadDrafts.propose
     # The head skips the first step, so the prompts are still unread when it first drafts.
-    drafter._accounts.rests[0] = 1
-    decode_and_check(cases(name), monkeypatch, BATCH, drafter=drafter, depths=(2, 1, 3))
+    monkeypatch.setattr(
+        HeadDrafts, "propose", lambda *given: propose(*given) if next(turns) % 3 == 1 else None
+    )
+    decode_and_check(cases(name), monkeypatch, BATCH, depths=(2, 1, 3))
 
 
 @pytest.mark.parametrize("name", ["eagle3", "dflash, a window", "mtp, deepseek"])

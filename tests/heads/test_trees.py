@@ -1,4 +1,4 @@
-"""Growing a tree from scores, and merging it with a lookup's."""
+"""Growing a tree from scores."""
 
 from itertools import product
 
@@ -8,8 +8,6 @@ import torch
 
 from tests import plain
 from treespec import Tree
-from treespec.decode._candidates import Candidates, Source
-from treespec.decode._merging import merge
 from treespec.heads._growth import Beam, best_paths, grow
 
 
@@ -70,25 +68,3 @@ def test_growth_stops_where_a_level_costs_more_than_it_gains():
     assert grown(halving, 63, None)[1] == [1] + [8] * 6
     assert grown(halving, 63, 0.04)[1] == [1] * 4
     assert grown(halving, 63, 0.3)[1] == [1]
-
-
-def candidates(tokens, parents, chances, width=6):
-    found = Candidates.roots(1, width)
-    own = 0, slice(1, 1 + len(tokens))
-    found.tokens[own], found.parents[own], found.logprobs[own] = tokens, parents, np.log(chances)
-    return found
-
-
-def test_the_surer_of_a_head_and_a_lookup_counts_for_more():
-    head = candidates([7, 8, 9, 5], [0, 0, 1, 0], [0.6, 0.2, 0.5, 0.001])
-    lookup = candidates([8, 4, 3], [0, 1, 0], [0.4, 0.9, 0.1])
-    tokens, parents, logprobs, sources = (each[0].tolist() for each in merge(head, lookup, [0]))
-    expected = {(7,): 0.36, (8,): 0.28, (7, 9): 0.5, (8, 4): 0.9, (3,): 0.04}
-    assert chances_by_path(tokens, parents, logprobs) == pytest.approx(expected)
-    assert dict(zip(tokens[1:], sources[1:], strict=True)) == {
-        7: Source.DRAFTER,
-        9: Source.DRAFTER,
-        8: Source.BOTH,
-        3: Source.LOOKUP_AGAINST_HEAD,
-        4: Source.LOOKUP_BELOW_HEAD,
-    }

@@ -82,7 +82,7 @@ def watch_the_head(monkeypatch, found):
 
     def noting(drafts, nodes, cost):
         candidates = propose(drafts, nodes, cost)
-        for request in drafts.slots.running():
+        for request in drafts.slots.running:
             firsts = candidates.logprobs[request.slot, 1:][
                 candidates.parents[request.slot, 1:] == 0
             ]

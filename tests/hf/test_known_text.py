@@ -2,6 +2,8 @@
 decoding under the same grammar.
 """
 
+import copy
+
 import pytest
 import torch
 import transformers as hf
@@ -158,7 +160,7 @@ def test_a_batch_with_some_grammars(keeps_logits):
 def test_no_forbidden_token_is_drafted_and_forced_ones_need_no_drafter(monkeypatch):
     trees, run = [], Runner.run
     monkeypatch.setattr(
-        Runner, "run", lambda own, tree, rows: trees.append(tree) or run(own, tree, rows)
+        Runner, "run", lambda own, *plan: trees.append(copy.copy(plan[0])) or run(own, *plan)
     )
     model, settings = tiny.model("llama"), {"max_new_tokens": 30, "nodes": 31, "eos_token_id": END}
     generate(model, PROMPT, **settings, grammar=matcher("[bdfhj]{25}"), prediction=range(20))

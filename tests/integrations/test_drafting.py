@@ -10,19 +10,25 @@ import pytest
 import torch
 
 import treespec as ts
-from treespec.drafters import _request
 from treespec.integrations import sglang
 from treespec.integrations._drafting import (
     INDEXED_IN_A_STEP,
     MAX_INDEXED,
     SHARING_VARIABLE,
-    BatchDrafting,
+    EngineDrafting,
     Text,
 )
+from treespec.speculation import _planner
 
 WIDTH, VOCABULARY = 12, 30
 # The made-up model's logits, indexed by the text's last two tokens.
 LOGITS = torch.randn(VOCABULARY, VOCABULARY, VOCABULARY, generator=torch.manual_seed(0))
+
+
+@pytest.fixture(autouse=True)
+def free_drafts(monkeypatch):
+    """The made-up model is so quick that no drafter would pay for its real time."""
+    monkeypatch.setattr(_planner, "perf_counter", lambda: 0.0)
 
 
 class Request:
@@ -57,7 +63,7 @@ def steps_for(drafting, request, tokens=100):
 
 @pytest.mark.parametrize("branching", [True, False])
 def test_every_row_is_real_and_siblings_differ(branching):
-    trees = steps_for(BatchDrafting(WIDTH, branching, VOCABULARY, 4), Request(1, 2))
+    trees = steps_for(EngineDrafting(WIDTH, branching, VOCABULARY, 4), Request(1, 2))
     assert len(trees) < 70
     for tree in trees:
         assert tree.sizes == WIDTH
@@ -66,17 +72,13 @@ def test_every_row_is_real_and_siblings_differ(branching):
 
 
 def test_spare_rows_guess_the_commonest_tokens():
-    tree = step(BatchDrafting(WIDTH, True, VOCABULARY, 4), [Request(4, 5, 4, 6, 4, 5, 9)])[0]
-    assert tree.tokens[tree.depths == 1].tolist() == [4, 5, 6]
+    tree = step(EngineDrafting(WIDTH, True, VOCABULARY, 4), [Request(4, 5, 4, 6, 4, 5, 9)])[0]
+    assert tree.tokens[tree.depths == 1].tolist() == [4, 5, 6, 9]
 
 
-def test_a_requests_trees_do_not_depend_on_its_neighbours():
-    alone = steps_for(BatchDrafting(WIDTH, True, VOCABULARY, 4), Request(1, 2), 40)
-    drafting, request, others = (
-        BatchDrafting(WIDTH, True, VOCABULARY, 4),
-        Request(1, 2),
-        [Request(1, 2)],
-    )
+def test_without_a_clock_a_requests_trees_do_not_depend_on_its_neighbours():
+    apart, drafting = (EngineDrafting(WIDTH, True, VOCABULARY, 4, is_timed=False) for _ in range(2))
+    alone, request, others = steps_for(apart, Request(1, 2), 40), Request(1, 2), [Request(1, 2)]
     steps_for(drafting, others[0])
     for turn, expected in enumerate(alone):
         others = [*others[-2:], Request(turn % VOCABULARY, 3)]
@@ -85,18 +87,18 @@ def test_a_requests_trees_do_not_depend_on_its_neighbours():
 
 def test_it_learns_across_requests_if_asked_until_it_is_cleared(monkeypatch):
     monkeypatch.setenv(SHARING_VARIABLE, "1")
-    drafting = BatchDrafting(WIDTH, True, VOCABULARY, 4)
+    drafting = EngineDrafting(WIDTH, True, VOCABULARY, 4)
     first, second = (len(steps_for(drafting, Request(1, 2))) for _ in range(2))
     drafting.clear()
     assert second < first == len(steps_for(drafting, Request(1, 2)))
     monkeypatch.setenv(SHARING_VARIABLE, "yes")
     with pytest.raises(ValueError, match="must be 0 or 1"):
-        BatchDrafting(WIDTH, True, VOCABULARY, 4)
+        EngineDrafting(WIDTH, True, VOCABULARY, 4)
 
 
 def test_a_request_that_leaves_in_any_way_is_forgotten():
     drafting, requests = (
-        BatchDrafting(WIDTH, True, VOCABULARY, 4),
+        EngineDrafting(WIDTH, True, VOCABULARY, 4),
         [Request(1, token) for token in range(4)],
     )
     step(drafting, requests)
@@ -108,7 +110,7 @@ def test_a_request_that_leaves_in_any_way_is_forgotten():
 
 
 def test_a_text_that_the_engine_changed_starts_again():
-    drafting, request = BatchDrafting(WIDTH, True, VOCABULARY, 4), Request(1, 2)
+    drafting, request = EngineDrafting(WIDTH, True, VOCABULARY, 4), Request(1, 2)
     steps_for(drafting, request, 10)
     request.output[-1] = (request.output[-1] + 1) % VOCABULARY
     step(drafting, [request])  # `step` asserts that the tree's root is the changed token.
@@ -118,34 +120,26 @@ def test_a_text_that_the_engine_changed_starts_again():
 
 def test_only_tokens_of_the_prompts_tail_are_drafted():
     request = Request(*[7] * MAX_INDEXED, *[-1, 10**6, 10**6, 4] * (MAX_INDEXED // 4), 1, 2)
-    tree = step(BatchDrafting(WIDTH, True, VOCABULARY, 4), [request])
+    tree = step(EngineDrafting(WIDTH, True, VOCABULARY, 4), [request])
     assert set(tree.tokens[0].tolist()) - {0} == {1, 2, 4}
 
 
-def test_a_long_prompt_is_indexed_over_several_steps(monkeypatch):
+def test_a_long_prompt_is_indexed_over_several_steps():
     """The prompt's start shows how the text continues. Lookup must find that after indexing."""
-    short, drafting = Request(1, 2), BatchDrafting(WIDTH, True, VOCABULARY, 4)
+    short, drafting = Request(1, 2), EngineDrafting(WIDTH, True, VOCABULARY, 4)
     steps_for(drafting, short, 30)
-    long, pieces, extend = (
-        Request(*short.text, *[0] * 3 * INDEXED_IN_A_STEP, 1, 2),
-        [],
-        _request.extend_all,
-    )
-    monkeypatch.setattr(
-        _request, "extend_all", lambda *a: pieces.append(len(a[1][0])) or extend(*a)
-    )
-    for _ in range(3):
-        step(drafting, [long])
-    assert pieces[:2] == [INDEXED_IN_A_STEP] * 2
-    assert sum(pieces) == len(long.text) - INDEXED_IN_A_STEP
+    long = Request(*short.text, *[0] * 3 * INDEXED_IN_A_STEP, 1, 2)
+    for _ in range(2):  # The lookup is still reading, so only tokens of the tail are guessed.
+        assert {*step(drafting, [long]).tokens[0].tolist()} <= {0, 1, 2, *long.output}
     before = len(long.output)
     step(drafting, [long])
     assert len(long.output) - before > 3
 
 
 def test_tokens_that_are_no_path_of_the_tree_start_the_request_again():
-    drafting, request = BatchDrafting(WIDTH, True, VOCABULARY, 4), Request(1, 2)
+    drafting, request = EngineDrafting(WIDTH, True, VOCABULARY, 4), Request(1, 2)
     step(drafting, [request])
+    drafting.propose([request], [Text(request.prompt, request.output)], np.zeros((2, 1, WIDTH)))
     drafting.update([request], [[29, 29, 29]], torch.zeros(WIDTH, VOCABULARY))
     assert not drafting.requests
     request.output += [29, 29, 29]

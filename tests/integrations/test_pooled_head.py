@@ -14,8 +14,9 @@ from treespec.heads._eagle3 import Eagle3
 from treespec.heads._head import TargetParts
 from treespec.heads._loading import build, read_head
 from treespec.integrations import _drafting, _pooled_head
-from treespec.integrations._drafting import BatchDrafting, Text
+from treespec.integrations._drafting import EngineDrafting, Text
 from treespec.integrations._pooled_head import PooledHead
+from treespec.speculation import _planner
 
 WIDTH, ROOM = 16, 128  # Each request has ROOM places in the pool, in random order.
 
@@ -38,7 +39,7 @@ def steps_of(name, branching=True, leave_at=(), slots=2, is_timed=False):
     Only the accepted path's hidden states should matter, so the other rows get noise.
     """
     head = PooledHead(build(read_head(Checkpoint(str(TINY / name)), TargetParts.of(target()))))
-    drafting = BatchDrafting(WIDTH, branching, 64, slots, head=head, is_timed=is_timed)
+    drafting = EngineDrafting(WIDTH, branching, 64, slots, head=head, is_timed=is_timed)
     pool = torch.randperm(3 * ROOM)
     head.allocate(len(pool))
     requests = list(map(Request, expectations(name)["cases"], pool.chunk(3)))
@@ -71,7 +72,7 @@ def steps_of(name, branching=True, leave_at=(), slots=2, is_timed=False):
 def head_alone(monkeypatch):
     shape, open_head = in_choice_order(fixed("eagle3", "tree15")), PooledHead.open
     monkeypatch.setattr(PooledHead, "open", lambda head, slots, _: open_head(head, slots, shape))
-    monkeypatch.setattr(_drafting, "MergedDrafts", lambda head, _: head)
+    monkeypatch.setattr(EngineDrafting, "new_lookup", lambda _: None)
 
 
 @trained
@@ -135,8 +136,12 @@ def test_the_head_runs_only_the_live_requests(head, rows_run):
 def test_the_head_drafts_as_deep_and_as_often_as_pays(rows_run, monkeypatch, level_time, pays):
     untimed, levels, steps = sum(steps_of("eagle3")), len(rows_run), []
     rows_run.clear()
-    update = BatchDrafting.update
-    monkeypatch.setattr(BatchDrafting, "update", lambda *given: steps.append(1) or update(*given))
-    monkeypatch.setattr(_drafting, "perf_counter", lambda: len(steps) + level_time * len(rows_run))
+    update = EngineDrafting.update
+    monkeypatch.setattr(EngineDrafting, "update", lambda *given: steps.append(1) or update(*given))
+    for module in _drafting, _planner:
+        monkeypatch.setattr(module, "perf_counter", lambda: len(steps) + level_time * len(rows_run))
     timed = sum(steps_of("eagle3", is_timed=True))
-    assert timed < 1.1 * untimed if pays else len(rows_run) < levels / 8
+    if pays:
+        assert timed < 1.1 * untimed
+    else:
+        assert len(rows_run) < levels / 8

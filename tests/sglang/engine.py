@@ -10,10 +10,9 @@ from types import SimpleNamespace
 from tests.sglang import kernels, missing
 from treespec import Topology
 from treespec.core._topology import in_choice_order
-from treespec.decode._merging import MergedDrafts
 from treespec.drafters import Draft
-from treespec.integrations import _drafting
-from treespec.integrations._drafting import BatchDrafting
+from treespec.integrations._drafting import EngineDrafting
+from treespec.speculation import _planner
 
 FOLDER = Path(os.environ["JOB"])
 JOB = json.loads((FOLDER / "job.json").read_text())
@@ -90,13 +89,13 @@ def prepare():
     watch(Worker, "_prepare_draft_tokens", describe_step)
     watch(Worker, "note_request_finished", lambda worker, _: held(worker))
     if not JOB.get("timed"):  # Then a head costs nothing, and always drafts.
-        MergedDrafts.record_time_share = lambda *_: None
+        _planner.perf_counter = lambda: 0.0
     if "truths" in JOB:
-        BatchDrafting.new_lookup = lambda _: SimpleNamespace(start=Decoys)
+        EngineDrafting.new_lookup = lambda _: SimpleNamespace(start=Decoys)
     if "shape" in JOB:
         fix_the_tree(in_choice_order(Topology.from_choices(JOB["shape"])))
     if JOB.get("head_alone") or "shape" in JOB:
-        _drafting.MergedDrafts = lambda head, _: head
+        EngineDrafting.new_lookup = lambda _: None
     return sglang
 
 

@@ -139,6 +139,6 @@ def test_a_nan_in_a_graph(monkeypatch):
 
 
 def test_a_mask_alone_would_let_a_nan_through(monkeypatch):
-    plant(monkeypatch, Runner._verify, "tree.width == 1", "True")
+    plant(monkeypatch, Runner._inspect, "tree.width == 1", "True")
     with pytest.raises(AssertionError):
         check_nan("exaone4", "eager")

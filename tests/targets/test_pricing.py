@@ -10,7 +10,7 @@ from tests.decode.test_graphs import replayed  # noqa: F401
 from tests.heads.test_decoding import TINY, load_target
 from tests.hf import tiny
 from tests.hf.tiny import PROMPT
-from treespec.decode._sizing import UntimedSize
+from treespec.heads._drafting import HeadDrafts
 from treespec.hf import Stats, generate, load_drafter
 from treespec.planning._roofline import Machine, Roofline, Weights
 from treespec.targets import _pricing
@@ -95,10 +95,10 @@ def test_a_mixture_of_experts_gets_narrower_trees(monkeypatch):
 @pytest.mark.usefixtures("bytes_alone", "replayed")
 def test_a_head_is_charged_for_its_true_depth(monkeypatch, head, passes):
     model, charged = load_target(), []
-    drafter, record = load_drafter(TINY / head, model, lookup=False), UntimedSize.record
+    drafter, last_cost = load_drafter(TINY / head, model, lookup=False), HeadDrafts.last_cost
     monkeypatch.setattr("treespec.hf._batches.width_may_change_text", lambda *_: True)
     monkeypatch.setattr(
-        UntimedSize, "record", lambda size, *a: charged.append(size.drafting()) or record(size, *a)
+        HeadDrafts, "last_cost", lambda drafts: charged.append(last_cost(drafts)) or charged[-1]
     )
     for _ in range(2):  # The second call only replays.
         generate(model, PROMPT, max_new_tokens=4, drafter=drafter, cuda_graph=True)

@@ -10,7 +10,6 @@ from tests.hf import families
 from tests.hf.comparing import assert_same_output
 from tests.hf.families import check, prompt
 from tests.hf.planting import plant
-from treespec.decode._planner import Planner
 from treespec.hf import Stats, generate
 from treespec.hf._call import Call
 from treespec.targets._transformers import CACHE
@@ -98,7 +97,7 @@ def test_a_seed_gives_one_text_across_a_switch():
 @pytest.mark.parametrize(
     ("function", "right", "wrong"),
     [
-        (Planner._score_candidates, "self.pause -", "1 + self.pause -"),
+        (Call._decode_phase, "_pause = pause =", "_pause = UNBOUNDED; pause ="),
         (Call.needs_lockstep, "return straddles or", "return"),
     ],
     ids=["a row past the switch", "own speeds"],

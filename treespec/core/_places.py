@@ -42,6 +42,14 @@ class Place:
     def download(self, array: Any) -> np.ndarray:
         return np.asarray(array)
 
+    def write(self, target: Any, source: np.ndarray) -> None:
+        """Copies into an array from `empty`, on the current stream. It does not wait."""
+        raise TypeError("the host needs no copies")
+
+    def read(self, source: Any, target: np.ndarray) -> None:
+        """Copies from an array from `empty`, once the current stream has written it."""
+        raise TypeError("the host needs no copies")
+
     def shortlist(self, logits: Any, count: int) -> tuple[Any, Any]:
         """Returns (logits, tokens) on the host, with at least the top `count` of each row."""
         values = self.download(logits)
@@ -75,6 +83,13 @@ class CuPy(Place):
     def download(self, array: Any) -> np.ndarray:
         return np.asarray(self.cupy.asnumpy(array))
 
+    def write(self, target: Any, source: np.ndarray) -> None:
+        with self.cupy.cuda.Device(self.device):
+            target.set(source)
+
+    def read(self, source: Any, target: np.ndarray) -> None:
+        source.get(out=target)
+
     def stream(self) -> int:
         return int(self.cupy.cuda.get_current_stream(self.device).ptr)
 
@@ -88,6 +103,13 @@ class TorchCuda(Place):
 
     def download(self, array: Any) -> np.ndarray:
         return np.asarray(array.cpu().numpy())
+
+    def write(self, target: Any, source: np.ndarray) -> None:
+        # CUDA stages pageable memory before it returns, so `source` may be reused at once.
+        target.copy_(sys.modules["torch"].from_numpy(source), non_blocking=True)
+
+    def read(self, source: Any, target: np.ndarray) -> None:
+        sys.modules["torch"].from_numpy(target).copy_(source)
 
     def shortlist(self, logits: Any, count: int) -> tuple[Any, Any]:
         values, tokens = logits.detach().topk(count)
@@ -120,6 +142,12 @@ class Foreign(Place):
 
     def download(self, array: Any) -> np.ndarray:
         return self.holder.download(array)
+
+    def write(self, target: Any, source: np.ndarray) -> None:
+        self.holder.write(target, source)
+
+    def read(self, source: Any, target: np.ndarray) -> None:
+        self.holder.read(source, target)
 
     def stream(self) -> int:
         return self.holder.stream()

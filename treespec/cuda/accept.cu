@@ -37,3 +37,24 @@ TS_KERNEL(walk_greedy, ts_accept_job, 1024) {
         return best_of_parts((const Best *)job.scratch + first, job.parts).index;
     });
 }
+
+// One block per row. It writes `job.parts` of the row's greatest logits to the scratch: first all
+// rows' tokens, and then their values as doubles. Each thread offers only its best token, so of two
+// that are a multiple of the block's size apart, the lesser is missed. That only costs a draft.
+TS_KERNEL(shortlist, ts_accept_job, 1024) {
+    const int64_t width = job.tree.width, first = blockIdx.x * job.parts;
+    const ts_line line =
+        ts_line_at(&job.target, blockIdx.x / width, blockIdx.x % width, job.vocabulary);
+    const Best none = {-HIGHEST - 1, HIGHEST};
+    Best own = none;
+    for (int64_t token = threadIdx.x; token < line.size; token += blockDim.x) {
+        const int64_t key = ts_load_key(line.data + token * line.stride, line.dtype);
+        if (key > own.key) own = {key, token};
+    }
+    double *values = (double *)job.scratch + job.tree.requests * width * job.parts;
+    for (int64_t rank = 0; rank < job.parts; rank++) {
+        if (block_best(own).index != own.index || own.index == HIGHEST) continue;
+        job.scratch[first + rank] = own.index, values[first + rank] = ts_float_at(&line, own.index);
+        own = none;
+    }
+}

@@ -29,7 +29,7 @@ class EveryRow:
     """
 
     def __init__(self, sampler: Sampler, slots: Slots) -> None:
-        self.sampler, self.slots, self.mode = sampler, slots, mode_of(slots.running())
+        self.sampler, self.slots, self.mode = sampler, slots, mode_of(slots.running)
         # For each request under `Rule.TORCH`: its slot, its generator, and the generator's state
         # after 0, 1, 2, ... draws.
         self._draws: list[tuple[int, torch.Generator, list[Tensor]]] = []
@@ -49,7 +49,7 @@ class EveryRow:
         workspace, firsts, line = self.slots.workspace, np.zeros(len(self.slots), np.int64), 0
         self._noise = workspace.buffer(("noise", rows), (rows, vocabulary), torch.float32)
         depths, self._draws = (1 + tree.depths.max(1)).tolist(), []
-        for request in self.slots.running():
+        for request in self.slots.running:
             if request.sampling.rule == Rule.TORCH:
                 generator = request.sampling.generator or _default_generator(self._noise.device)
                 with no_capture:
@@ -66,7 +66,7 @@ class EveryRow:
         if not self.mode.grammar:
             return
         masks: list[bytes | None] = [None] * rows
-        for request in self.slots.running():
+        for request in self.slots.running:
             if request.grammar is not None:
                 at, states = request.slot, [request.grammar.state_after(request.tokens)]
                 for row in range(1, int(tree.sizes[at])):
@@ -114,21 +114,14 @@ class EveryRow:
             chosen = drawn.where(sampler.rules[slots] == int(Rule.TORCH), chosen)
         return chosen
 
-    def emit(self, accepted: Accepted, failed: np.ndarray) -> Integers:
-        """Appends each accepted path to its request, and returns how many tokens each slot took.
-
-        A count is less than the path's length if a stopping criterion fired inside the path.
-        """
-        counts, paths = np.zeros(len(self.slots), np.int64), accepted.tolist()
-        for request in self.slots.running():
-            count = 0
-            for token in paths[request.slot]:
-                count += request.finish_reason is None and request.append(token)
-            counts[request.slot] = count
-            if failed[request.slot]:
+    def emit(self, accepted: Accepted, failed: np.ndarray) -> list[int]:
+        """As the function `emit`. It also ends the requests that `failed`."""
+        counts = emit(self.slots.running, accepted)
+        if failed.any():
+            for request in (each for each in self.slots.running if failed[each.slot]):
                 request.end("error", _why_no_token(request))
         if self.mode.penalty:
-            emitted = np.arange(accepted.width) < counts[:, None]
+            emitted = np.arange(accepted.width) < np.array(counts)[:, None]
             self.sampler.note(emitted.nonzero()[0], accepted.tokens[emitted])
         for slot, generator, states in self._draws:
             with no_capture:
@@ -136,6 +129,25 @@ class EveryRow:
                 if torch.equal(generator.get_state(), states[-1]):
                     generator.set_state(states[counts[slot]])
         return counts
+
+
+def emit(requests: list[Request], accepted: Accepted) -> list[int]:
+    """Appends each accepted path to its request, and returns how many tokens each slot took.
+
+    A count is less than the path's length if a stopping criterion fired inside the path.
+    """
+    paths = accepted.tolist()
+    counts = [0] * len(paths)
+    for request in requests:
+        if request.finish_reason or not (path := paths[request.slot]):
+            continue
+        if request.group is None:  # No tree has a row past the request's limit or an end token.
+            request.tokens += path
+            request.finish_reason, counts[request.slot] = request.reason_to_end(), len(path)
+            continue
+        for token in path:
+            counts[request.slot] += request.finish_reason is None and request.append(token)
+    return counts
 
 
 def walk(

@@ -5,18 +5,18 @@ from collections.abc import Callable
 import numpy as np
 
 from treespec.cpu._sharing import SHARING
-from treespec.decode._candidates import Candidates
-from treespec.decode._drafts import Drafts, Verified, width_for
-from treespec.decode._known_text import add_known_text
-from treespec.decode._planner import Plan, Planner
+from treespec.decode._devices import HOST
+from treespec.decode._drafts import Drafts
 from treespec.decode._protocols import Prefill, Target
 from treespec.decode._request import Request
-from treespec.decode._runner import Runner
-from treespec.decode._sizing import FixedSize
+from treespec.decode._runner import Runner, Verified
 from treespec.decode._slots import Slots
 from treespec.decode._stats import Stopwatch
+from treespec.drafters._protocol import Drafter
+from treespec.speculation._sizing import Sizing
+from treespec.speculation._speculator import Speculator
 
-MakeSizing = Callable[[bool], FixedSize]  # is told whether steps are CUDA graphs
+MakeSizing = Callable[[bool], Sizing]  # is told whether steps are CUDA graphs
 Agree = Callable[..., list[float]]  # returns the maximum of each value over a model's ranks
 
 
@@ -25,18 +25,26 @@ class Batch:
         self,
         target: Target,
         slots: Slots,
+        drafter: Drafter | None,
         drafts: Drafts,
         make_sizing: MakeSizing,
         watch: Stopwatch,
-        *,
-        closed: bool,
-        agree: Agree,
+        agree: Agree | None,
     ) -> None:
-        self.target, self.slots, self.drafts = target, slots, drafts
-        self._make_sizing, self.sizing = make_sizing, make_sizing(slots.workspace.captured)
-        self.watch, self.stats, self.agree = watch, watch.stats, agree
-        self.planner = Planner(target, slots, self.sizing, closed=closed)
-        self.runner = Runner(target, slots, drafts, watch)
+        """`drafter` works on the host, and `drafts` on the device."""
+        self.slots, self.drafts, self.agree = slots, drafts, agree
+        self.watch, self.stats = watch, watch.stats
+        self.sizing = make_sizing(slots.workspace.captured)
+        self.speculator = Speculator._for_loop(
+            slots.values,
+            drafter,
+            [drafts],
+            self.sizing,
+            slots.fail,
+            like=slots.state.root if slots.workspace.device == HOST else None,
+        )
+        self.runner = Runner(target, slots, self.speculator, drafts, watch)
+        self._use(target, make_sizing)
         # How many tokens the target has cached in each slot. This exceeds `slots.past` if a path
         # was accepted past a stop string.
         self.committed = np.zeros(len(slots), np.int64)
@@ -45,7 +53,7 @@ class Batch:
 
     @property
     def busy(self) -> bool:
-        return bool(self.slots.remaining.any())
+        return self.speculator.busy
 
     def add(self, first: int, requests: list[Request], prefill: Prefill) -> None:
         """Puts requests into the slots from `first` on, and gives each its first token.
@@ -53,8 +61,7 @@ class Batch:
         The caches of those slots must already hold the prompts.
         """
         slots, indices = self.slots, slice(first, first + len(requests))
-        for slot, request in enumerate(requests, first):
-            request.slot, slots.requests[slot] = slot, request
+        slots.put(first, requests)
         slots.past[indices] = self.committed[indices] = prefill.length
         slots.position[indices] = prefill.positions
         slots.seed[indices] = [each.sampling.seed for each in requests]
@@ -62,9 +69,13 @@ class Batch:
         slots.root[indices] = [each.tokens[0] if each.tokens else 0 for each in requests]
         slots.position[indices] += 1
         slots.remaining[indices] = [each.takes_rows * (each.limit - 1) for each in requests]
+        self.sizing.lockstep = requests[0].group is not None and requests[0].group.in_lockstep
         self.stats.passes += 1
         self.stats.tokens += sum(len(each.tokens) for each in requests)
         self.watch.lap("choose")
+        for each in (each for each in requests if each.finish_reason is None):
+            text, known = each.prompt + each.tokens, (each.prediction, each.grammar)
+            self.speculator._start(each.slot, text, each.tokens, each.end_tokens, *known)
         self.drafts.add(indices, requests, prefill)
         self.watch.lap("draft")
         self.release()
@@ -72,85 +83,69 @@ class Batch:
 
     def step(self) -> None:
         """Verifies a tree for each request, and appends the accepted tokens to the request."""
-        self.watch.restart()
-        was_captured = self.slots.workspace.captured
-        requests = [each for each in self.slots.running() if each.finish_reason is None]
-        lengths = [len(each.tokens) for each in requests]
-        room = self.target.room(self.slots.past, self.slots.remaining > 0)
-        plan = self.planner.plan(self._propose(requests, room), room)
-        self.watch.lap("draft" if plan.drafted else "bookkeeping")
-        with SHARING.watching(self.slots.workspace.device):
-            verified = self.runner.run(plan.tree, plan.size.rows)
-
-        emitted: list[list[int]] = [[]] * len(self.slots)
-        for request, length in zip(requests, lengths, strict=True):
-            emitted[request.slot] = request.tokens[length:]
-        self._advance(verified)
-        self._learn(plan, verified, emitted, was_captured)
+        slots, target, watch = self.slots, self.target, self.watch
+        watch.restart()
+        was_captured, live = slots.workspace.captured, slots.remaining > 0
+        lengths = [len(each.tokens) for each in slots.running]
+        room = target.room(slots.past, live)
+        watch.lap("bookkeeping")
+        plan = self.speculator._plan(room, target.reach(slots.past), not self._draftless_steps)
+        watch.lap("draft")
+        with SHARING.watching(slots.workspace.device):
+            verified = self.runner.run(*plan, live)
+        self._count(plan[2], lengths)
+        self._learn(verified, was_captured)
         self.release()
 
     def release(self) -> None:
         """Frees the slots of the requests that have ended."""
-        ended = [each for each in self.slots.running() if each.finish_reason]
-        for request in ended:
-            self.drafts.remove(request.slot)
-        if leaving := [each.slot for each in ended if not each.takes_rows]:
-            for slot in leaving:
-                self.slots.requests[slot], self.slots.remaining[slot] = None, 0
+        if not (ended := [each for each in self.slots.running if each.finish_reason]):
+            return
+        for each in ended:
+            pad = (each.group.pad or 0) if each.group and each.takes_rows else None
+            self.speculator._stop(each.slot, pad)
+        if leaving := [each for each in ended if not each.takes_rows]:
+            self.slots.free(leaving)
             self.runner.regroup()
 
     def switch(self, target: Target, make_sizing: MakeSizing) -> None:
         """Continues with another target, whose cache must hold the same text."""
-        self.target = self.planner.target = self.runner.target = target
+        lockstep, self.sizing = self.sizing.lockstep, make_sizing(self.slots.workspace.captured)
+        self.sizing.lockstep = lockstep
+        self._use(target, make_sizing)
+        self.runner.regroup()
+
+    def _use(self, target: Target, make_sizing: MakeSizing) -> None:
+        self.target = self.runner.target = target
         self._make_sizing = make_sizing
-        self.sizing = self.planner.sizing = make_sizing(self.slots.workspace.captured)
+        self.speculator._configure(self.sizing, target.vocabulary, not target.branching)
 
-    def _propose(self, requests: list[Request], room: int) -> Candidates | None:
-        may_draft = room > 1 and self.sizing.nodes > 0 and not self._draftless_steps
-        nodes = self.sizing.budget(len(requests)) if may_draft else 0
-        self._draftless_steps = max(0, self._draftless_steps - 1)
-        candidates = self.drafts.propose(nodes, self.sizing.drafting_cost) if nodes else None
-        self._was_steady = candidates is None or self.slots.workspace.graphs.was_steady
-        # Predictions and grammars give drafts even while the drafter rests. Their time is booked
-        # under "choose", so that it does not count against the drafter.
-        if may_draft and (known := [each for each in requests if each.grammar or each.prediction]):
-            self.watch.lap("draft")
-            candidates = candidates or Candidates.roots(
-                len(self.slots), width_for(self.sizing.nodes)
-            )
-            for request in known:
-                add_known_text(candidates, request, self.sizing.nodes)
-            self.watch.lap("choose")
-        return candidates
+    def _count(self, rows: int, lengths: list[int]) -> None:
+        pairs = zip(self.slots.running, lengths, strict=True)
+        stats, gains = self.stats, [len(each.tokens) - length for each, length in pairs]
+        stats.passes += 1
+        stats.rows += rows
+        stats.tokens += (tokens := sum(gains))
+        stats.drafted += tokens - len(gains) + gains.count(0)
 
-    def _advance(self, verified: Verified) -> None:
-        self.slots.advance(verified.accepted.tokens, verified.counts)
-        self.committed += verified.accepted.counts
-        if verified.has_nan:
+    def _learn(self, verified: Verified, was_captured: bool) -> None:
+        accepted, counts, logits, top, has_nan = verified
+        workspace, watch = self.slots.workspace, self.watch
+        self.committed += accepted.counts
+        self._draftless_steps -= self._draftless_steps > 0
+        if has_nan:
             # Repeat the step without drafts. The pause in drafting doubles with each NaN in a row.
             self.target.discard(self.slots.past)
             self._draftless_steps, self._nan_streak = 2**self._nan_streak, self._nan_streak + 1
-        elif verified.tree.width > 1:
+        elif accepted.width > 1:
             self._nan_streak = 0
-
-    def _learn(
-        self, plan: Plan, verified: Verified, emitted: list[list[int]], was_captured: bool
-    ) -> None:
-        stats, tokens = self.stats, sum(map(len, emitted))
-        stats.passes += 1
-        stats.rows += plan.size.rows
-        stats.tokens += tokens
-        stats.drafted += tokens - sum(map(bool, emitted))
-        self.watch.lap("bookkeeping")
-        self.drafts.learn(verified._replace(is_resting=self.sizing.resting > 0), emitted)
-        self.planner.learn(plan, emitted)
-        self.watch.lap("draft")
-        verifying, drafting = self.agree(self.watch.step["verify"], self.watch.step["draft"])
-        is_steady = self._was_steady and self.slots.workspace.graphs.was_steady
-        gain = verified.counts.sum() / max(1, np.count_nonzero(verified.counts))
-        if was_captured == self.slots.workspace.captured:
-            self.sizing.record(plan.size, float(gain), verifying if is_steady else None, drafting)
+        if was_captured and self.speculator._has_draftings:
+            logits = logits.clone()  # A user's drafter may keep them, and a replay overwrites them.
+        watch.lap("bookkeeping")
+        self.speculator._learn(accepted, counts, logits, *top)
+        watch.lap("draft")
+        if was_captured == workspace.captured:
+            self.speculator._settle(watch.verifying if self.runner.was_steady else -1, self.agree)
         else:  # The graphs have failed, and eager steps have other costs.
             self.switch(self.target, self._make_sizing)
-        self.drafts.record_time_share(self.sizing.drafting_share)
-        self.watch.lap("bookkeeping")
+        watch.lap("bookkeeping")

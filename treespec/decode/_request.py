@@ -10,7 +10,6 @@ from torch import Tensor
 
 from treespec.decode._devices import HOST
 from treespec.decode._grammar import Grammar, forbidden
-from treespec.decode._prediction import Prediction
 
 
 class Rule(IntEnum):
@@ -66,7 +65,7 @@ class Request:
     sampling: Sampling
     group: "Group | None" = None
     grammar: Grammar | None = None
-    prediction: Prediction | None = None
+    prediction: list[int] | None = None
     top_logprobs: int | None = None  # With None, it keeps no `logprobs`.
     slot: int = -1
 

@@ -76,6 +76,13 @@ class Sampler:
             known = (tokens >= 0) & (tokens < vocabulary)
             self.note(owners[known], tokens[known])
 
+    def settings_of(self, request: Request) -> tuple[int, float, int, float, float]:
+        """Returns its seed, temperature, top-k, top-p and min-p, rounded as `seeded` takes them."""
+        sampling = request.sampling
+        temperature, top_p, _, min_p, _ = self._floats[:, request.slot].tolist()
+        temperature *= sampling.rule != Rule.GREEDY
+        return sampling.seed, temperature, sampling.top_k, top_p, min_p
+
     def note(self, slots: np.ndarray, tokens: np.ndarray) -> None:
         """Records each token as seen in its slot, so that the repetition penalty applies to it."""
         places = torch.from_numpy(slots * self.seen.shape[1] + tokens)

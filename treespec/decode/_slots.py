@@ -1,8 +1,10 @@
 """A fixed number of slots for requests, and each request's progress."""
 
 import numpy as np
+import torch
 
-from treespec.decode._protocols import Integers, State
+from treespec.decode._devices import HOST
+from treespec.decode._protocols import State
 from treespec.decode._request import Request
 from treespec.decode._workspace import Workspace
 
@@ -10,30 +12,41 @@ from treespec.decode._workspace import Workspace
 class Slots:
     """The requests of a batch and their `State`.
 
-    The arrays on the host are the source of truth, and `upload` copies them to the device before a
-    pass. A free slot has 0 `remaining` and takes no rows, and its KV cache stays as it was.
+    The arrays on the host are the source of truth. The `Speculator` advances them, and `upload`
+    copies them to the device before a pass. A free slot has 0 `remaining` and takes no rows, and
+    its KV cache stays as it was.
     """
 
     def __init__(self, workspace: Workspace, count: int, name: str = "state") -> None:
         self.workspace, self._name = workspace, name
         self.requests: list[Request | None] = [None] * count
-        self._values = np.zeros((5, count), np.int64)
-        self.root, self.past, self.position, self.remaining, self.seed = self._values
-        self.state = State(*workspace.upload(name, self._values))
+        self.running: list[Request] = []  # in the order of their slots
+        self.values = np.zeros((5, count), np.int64)
+        self.root, self.past, self.position, self.remaining, self.seed = self.values
+        self._is_shared = workspace.device == HOST and not workspace.captured
+        if self._is_shared:
+            self.state = State(*map(torch.from_numpy, self.values))
+        else:
+            self.state = State(*workspace.upload(name, self.values))
 
     def __len__(self) -> int:
         return len(self.requests)
 
-    def running(self) -> list[Request]:
-        return [each for each in self.requests if each is not None]
+    def put(self, first: int, requests: list[Request]) -> None:
+        for slot, request in enumerate(requests, first):
+            request.slot, self.requests[slot] = slot, request
+        self.running = [each for each in self.requests if each is not None]
 
-    def advance(self, tokens: Integers, counts: Integers) -> None:
-        """Moves each slot past the first `counts` of its accepted `tokens`, ``[B, depth]``."""
-        np.copyto(self.root, tokens[np.arange(len(self)), counts - 1], where=counts > 0)
-        self.past += counts
-        self.position += counts
-        self.remaining -= counts
+    def free(self, requests: list[Request]) -> None:
+        for request in requests:
+            self.requests[request.slot], self.remaining[request.slot] = None, 0
+        self.running = [each for each in self.requests if each is not None]
+
+    def fail(self, slot: int, error: Exception) -> None:
+        if (request := self.requests[slot]) is not None:
+            request.end("error", error)
 
     def upload(self) -> State:
-        self.workspace.upload(self._name, self._values)
+        if not self._is_shared:
+            self.workspace.upload(self._name, self.values)
         return self.state

@@ -1,8 +1,11 @@
 """What a call did, and where its time went."""
 
-from collections import defaultdict
 from dataclasses import dataclass
 from time import perf_counter
+
+FIELDS = {
+    each: f"{each}_seconds" for each in ("prefill", "verify", "draft", "choose", "bookkeeping")
+}
 
 
 @dataclass(kw_only=True)
@@ -63,11 +66,11 @@ class Stopwatch:
     def restart(self) -> None:
         """Begins a step. The time since the last lap was the caller's, and is not booked."""
         self.last = perf_counter()
-        self.step: defaultdict[str, float] = defaultdict(float)  # seconds, by account
+        self.verifying = 0.0  # this step's seconds under "verify"
 
     def lap(self, account: str) -> None:
         now = perf_counter()
         seconds, self.last = now - self.last, now
-        self.step[account] += seconds
-        name = f"{account}_seconds"
-        setattr(self.stats, name, getattr(self.stats, name) + seconds)
+        vars(self.stats)[FIELDS[account]] += seconds
+        if account == "verify":
+            self.verifying += seconds

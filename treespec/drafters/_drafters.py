@@ -1,6 +1,7 @@
 """The three drafters, which differ only in whether they use lookup, recycling or both."""
 
 import os
+from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -9,9 +10,9 @@ from treespec.core._checks import checked_integer
 from treespec.core._shape import TreeShape
 from treespec.core._topology import Topology
 from treespec.drafters import _storage
+from treespec.drafters._lookup import Lookup, linked_shape
 from treespec.drafters._predictor import Predictor
 from treespec.drafters._protocol import Drafting
-from treespec.drafters._request import Request
 from treespec.drafters._table import Table
 
 MAX_BYTES = 256 * 2**20
@@ -40,11 +41,7 @@ class _TableDrafter:
         max_bytes = checked_integer(max_bytes, "max_bytes", 2**12, 2**62)
         self._predictor = Predictor(self._LOOKUP, self._RECYCLING, max_bytes)
         self._request_count = 0
-        self._shape_nodes = None
-        if shape is not None:
-            topology = as_topology(shape)
-            rows = zip(topology.parents.tolist(), topology.ranks.tolist(), strict=True)
-            self._shape_nodes = list(rows)[1:]
+        self._shape = None if shape is None else linked_shape(as_topology(shape))
 
     def start(self, prompt: list[int]) -> Drafting:
         """Begins a request whose text so far is `prompt`."""
@@ -52,7 +49,7 @@ class _TableDrafter:
 
     def _start_on(self, predictor: Predictor, prompt: list[int]) -> Drafting:
         self._request_count += 1
-        return Request(predictor, self._request_count % 2**32, self._shape_nodes, prompt)
+        return Lookup(predictor, self._request_count % 2**32, self._shape, prompt)
 
     @property
     def nbytes(self) -> int:
@@ -156,3 +153,13 @@ class Merged(_TableDrafter):
             self._predictor.primed,
         )
         return predictor
+
+
+@dataclass
+class PrivateLookup:
+    """Gives each request a new `Merged`, so that its speed reveals nothing about others' text."""
+
+    shape: TreeShape | Topology | None = None
+
+    def start(self, prompt: list[int]) -> Drafting:
+        return Merged(self.shape).start(prompt)

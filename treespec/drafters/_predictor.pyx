@@ -10,7 +10,7 @@ from libc.math cimport expf, logf
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from treespec.drafters._context cimport Context, extend
-from treespec.drafters._lookup cimport ORDERS, find_suffixes, skipping_key
+from treespec.drafters._suffixes cimport ORDERS, find_suffixes, skipping_key
 from treespec.drafters._recycling cimport RECYCLED_LENGTHS, recycling_key
 from treespec.drafters._table cimport FOLLOWERS, Slot, Table
 

@@ -18,6 +18,7 @@ from treespec.core._files import write_whole
 from treespec.drafters._table import SLOT
 
 FORMAT, VERSION = "treespec lookup table", "1"
+TABLE_FILE = "lookup.safetensors"  # its name in a drafter's folder
 FIELDS = "key", "tokens", "amounts", "size", "visits", "generated"
 DTYPES = {"U8": "u1", "U16": "<u2", "U32": "<u4", "U64": "<u8", "F32": "<f4"}
 MAX_HEADER_BYTES = 100_000_000  # as in the safetensors package

@@ -13,17 +13,19 @@ from treespec.core._accepted import Accepted
 from treespec.core._shape import TreeShape
 from treespec.core._topology import Topology, in_choice_order
 from treespec.core._tree import Tree
-from treespec.decode._candidates import Candidates
 from treespec.decode._chains import chain_parents, feed_chains
 from treespec.decode._devices import HOST
-from treespec.decode._drafts import DeviceDrafts, Verified, real_tokens, width_for
+from treespec.decode._drafts import DeviceDrafts, real_tokens
 from treespec.decode._protocols import Output, Prefill, State
 from treespec.decode._request import Request
 from treespec.decode._slots import Slots
 from treespec.decode._workspace import Workspace
 from treespec.drafters._drafters import as_topology
 from treespec.drafters._protocol import Draft, Drafting
+from treespec.drafters._source import Step
 from treespec.heads._growth import Frontier, Shaped, grow
+from treespec.planning._account import Account
+from treespec.speculation._draftings import Trees
 from treespec.targets import _transformers
 from treespec.targets._attention import Attention
 from treespec.targets._cache import new_cache
@@ -70,8 +72,8 @@ class ModelDrafts(DeviceDrafts):
     Between steps the draft model's cache holds only accepted text, and no drafted rows.
     """
 
-    def __init__(self, drafter: ModelDrafter, slots: Slots) -> None:
-        super().__init__(slots)
+    def __init__(self, drafter: ModelDrafter, slots: Slots, account: Account | None = None) -> None:
+        super().__init__(slots, account)
         self.model, topology, workspace = drafter._model, drafter._topology, slots.workspace
         self.draft_slots = Slots(workspace, len(slots), "draft")
         self._roofline = cache(partial(roofline_of_model, self.model))
@@ -114,23 +116,19 @@ class ModelDrafts(DeviceDrafts):
     def remove(self, slot: int) -> None:
         self.pending[slot] = []
 
-    def learn(self, verified: Verified | None, emitted: list[list[int]]) -> None:
-        for pending, tokens in zip(self.pending, emitted, strict=True):
-            pending += tokens if pending else []
+    def learn(self, step: Step) -> None:
+        for slot, pending in enumerate(self.pending):
+            pending += step.emitted(slot) if pending else []
 
     def last_cost(self) -> float:
         """Each pass runs the whole frontier, the earlier depths' rows included."""
         rows = max(1, np.count_nonzero(self.slots.remaining)) * np.array(self.plan.sizes)
         return float(self._roofline(self.workspace.captured).cost(rows[: self.depth]).sum())
 
-    def propose(self, nodes: int, cost: float) -> Candidates:
-        target, draft_slots, roots = (
-            self.target,
-            self.draft_slots,
-            Candidates.roots(len(self.draft_slots), width_for(nodes)),
-        )
+    def propose(self, nodes: int, price: float) -> Trees | None:
+        target, draft_slots = self.target, self.draft_slots
         if target is None:
-            return roots
+            return None
         # The draft's first pass also reads the tokens that the last step emitted. A recurrent model
         # reads them before the draft instead, because a draft may be repeated and a recurrent state
         # must advance only once.
@@ -142,18 +140,19 @@ class ModelDrafts(DeviceDrafts):
             fits = past + len(pending) + needed <= target.limit
             self.pending[slot] = [min(each, target.vocabulary - 1) for each in pending] * fits
         if not any(self.pending):
-            return roots
+            return None
         if max(map(len, self.pending)) > self.max_pending:
             feed_chains(target, draft_slots, [each[:-1] for each in self.pending])
             self.pending = [each[-1:] for each in self.pending]
-        found = super().propose(nodes, cost)
+        found = super().propose(nodes, price)
+        assert found is not None
         counts = np.array([len(each) for each in self.pending])
-        found.parents[counts == 0] = roots.parents[0]
+        parents = np.where(counts[:, None] > 0, found.parents, np.arange(found.parents.shape[1]))
         draft_slots.past += (counts - 1).clip(0)
         self.pending = [each[-1:] for each in self.pending]
-        return found
+        return found._replace(parents=parents)
 
-    def prepare(self, nodes: int, cost: float) -> Hashable:
+    def prepare(self, nodes: int, price: float) -> Hashable:
         target, draft_slots, captured = self.target, self.draft_slots, self.workspace.captured
         assert target is not None
         counts = np.array([len(each) for each in self.pending])
@@ -219,16 +218,13 @@ class _Request:
 
     @torch.no_grad()
     def propose(self, nodes: int) -> Draft:
-        found = self.drafts.propose(nodes, 0) if nodes else Candidates.roots(1, 1)
-        found.tokens[0, 0], size = (
-            self.slots.root[0],
-            int(Tree(found.tokens, found.parents).sizes[0]),
-        )
-        return Draft(
-            found.tokens[0, :size], found.parents[0, :size], found.logprobs[0, :size].astype(float)
-        )
+        found = (self.drafts.propose(nodes, 0) if nodes else None) or Trees.roots(1, 1)
+        size = int(Tree(found.tokens, found.parents).sizes[0])
+        tokens = np.append(self.slots.root, found.tokens[0, 1:size])
+        logprobs = found.logprobs[0, :size].clip(max=0).astype(float)
+        return Draft(tokens, found.parents[0, :size], logprobs)
 
     def update(self, tree: Tree, accepted: Accepted, logits: Any) -> None:
         if tokens := accepted.tolist():
             self.slots.root[0] = tokens[-1]
-            self.drafts.learn(None, [tokens])
+            self.drafts.pending[0] += tokens if self.drafts.pending[0] else []

@@ -14,19 +14,21 @@ from torch import Tensor
 from treespec.core._accepted import Accepted
 from treespec.core._topology import Topology
 from treespec.core._tree import Tree
-from treespec.decode._candidates import Candidates
 from treespec.decode._chains import chain_parents
-from treespec.decode._drafts import DeviceDrafts, Verified, real_tokens
+from treespec.decode._drafts import DeviceDrafts, real_tokens
 from treespec.decode._protocols import Integers, Output, Prefill, State
 from treespec.decode._request import Request
-from treespec.decode._sizing import MAX_TREE_WIDTH
 from treespec.decode._slots import Slots
 from treespec.decode._workspace import Workspace
+from treespec.drafters._source import Step
 from treespec.heads._context import Context
 from treespec.heads._growth import BEAM, Beam, Shaped
 from treespec.heads._head import Head, Text
 from treespec.heads._memory import Memory
+from treespec.planning._account import Account
 from treespec.planning._roofline import Roofline
+from treespec.speculation._draftings import Trees
+from treespec.speculation._sizing import MAX_TREE_WIDTH
 from treespec.targets._attention import OwnAttention
 from treespec.targets._kv import KeyValues
 from treespec.targets._pricing import roofline_of
@@ -51,7 +53,7 @@ class _Path(NamedTuple):
     position: Tensor  # [B]: the first row's position
 
 
-class _Step(NamedTuple):
+class _Unread(NamedTuple):
     """One verify step's hidden states and accepted paths, queued for the head to read later."""
 
     states: tuple[Tensor, ...]  # [rows, H]
@@ -73,11 +75,12 @@ class HeadDrafts(DeviceDrafts):
         slots: Slots,
         shape: Topology | None,
         target: KeyValues | None,
+        account: Account | None = None,
         *,
         projected: bool = False,
     ) -> None:
         """If `projected`, each `Output` holds the head's features in place of hidden states."""
-        super().__init__(slots)
+        super().__init__(slots, account)
         shortcuts = Shortcuts(head)
         self.head: Head = shortcuts.for_trees((), attends=head.attention is not OwnAttention)
         self.project = itemgetter(0) if projected else self.head.project
@@ -92,7 +95,8 @@ class HeadDrafts(DeviceDrafts):
         # Without CUDA graphs, prompts and steps queue up until the head next drafts, so that a head
         # that is not drafting costs nothing.
         self._unread_prompts: tuple[slice, Prefill, Integers] | None = None  # with their roots
-        self._unread: list[_Step] = []
+        self._unread: list[_Unread] = []
+        self._unread_rows = 0
         # Each slot's root, position and past at the start of the first queued step.
         self._unread_from = np.zeros((3, len(slots)), np.int64)
         self.states: tuple[Tensor, ...] = ()  # the hidden states for the next call of `learn`
@@ -101,10 +105,6 @@ class HeadDrafts(DeviceDrafts):
         self._guesses: Integers | None = None
 
     def add(self, indices: slice, requests: list[Request], prefill: Prefill) -> None:
-        self.add_later(indices, requests, prefill)
-        self._catch_up()
-
-    def add_later(self, indices: slice, requests: list[Request], prefill: Prefill) -> None:
         self._catch_up()
         if self._guesses is not None:
             self._guesses[indices] = -1
@@ -162,8 +162,9 @@ class HeadDrafts(DeviceDrafts):
         assert last is not None
         return context, rows, last
 
-    def propose(self, nodes: int, cost: float) -> Candidates:
-        found = super().propose(nodes if self.shape else min(nodes, MAX_HEAD_NODES), cost)
+    def propose(self, nodes: int, price: float) -> Trees:
+        found = super().propose(nodes if self.shape else min(nodes, MAX_HEAD_NODES), price)
+        assert found is not None
         self._has_drafted = True
         if self.head.trial.is_running:
             is_child = found.parents[:, 1:] == 0
@@ -171,9 +172,9 @@ class HeadDrafts(DeviceDrafts):
             self._guesses = found.tokens[np.arange(len(best)), 1 + best]
         return found
 
-    def prepare(self, nodes: int, cost: float) -> Hashable:
+    def prepare(self, nodes: int, price: float) -> Hashable:
         # The 1 counts the commit's forward pass.
-        self.nodes, self.level_cost = nodes, cost / (1 + self.levels)
+        self.nodes, self.level_cost = nodes, price / (1 + self.levels)
         if self.workspace.captured:  # A graph drafts every level, since it cannot stop early.
             self.levels = min(nodes, self.depth)
         self._catch_up()
@@ -226,15 +227,16 @@ class HeadDrafts(DeviceDrafts):
         path = _Path(states, accepted.tokens, accepted.counts, state.root, state.position)
         self.last.copy_(self._read(self.context, path, self.last))
 
-    def _queue_step(self, verified: Verified) -> None:
+    def _queue_step(self, step: Step) -> None:
         """Queues a verified step for `_catch_up` to read."""
-        slots, accepted, counts = self.slots, verified.accepted, verified.counts.copy()
+        slots, accepted, counts = self.slots, step.accepted, step.counts.copy()
         if not self._unread:
-            roots = verified.tree.tokens[:, 0]
+            roots = step.tree.tokens[:, 0]
             self._unread_from[:] = roots, slots.position - counts, slots.past - counts
-        rows = verified.starts[:, None] + accepted.rows
-        self._unread.append(_Step(self.states, rows, accepted.tokens.copy(), counts))
-        if sum(len(each.states[0]) for each in self._unread) > MAX_UNREAD:
+        rows = step.starts[:, None] + accepted.rows
+        self._unread.append(_Unread(self.states, rows, accepted.tokens.copy(), counts))
+        self._unread_rows += len(self.states[0])
+        if self._unread_rows > MAX_UNREAD:
             self._catch_up()
 
     def _catch_up(self) -> None:
@@ -244,7 +246,7 @@ class HeadDrafts(DeviceDrafts):
             self._add_prompts(*prompts)
         if not self._unread:
             return
-        steps, self._unread = self._unread, []
+        steps, self._unread, self._unread_rows = self._unread, [], 0
         firsts = np.cumsum([0] + [len(each.states[0]) for each in steps])
         rows = np.hstack([each.rows + first for each, first in zip(steps, firsts, strict=False)])
         real = np.hstack([np.arange(each.rows.shape[1]) < each.counts[:, None] for each in steps])
@@ -266,20 +268,20 @@ class HeadDrafts(DeviceDrafts):
             )
             self.last[slots] = self._read(self.context, _Path(states, *given), self.last[slots])
 
-    def learn(self, verified: Verified, emitted: list[list[int]]) -> None:
+    def learn(self, step: Step) -> None:
         if not self.workspace.captured:
-            self._queue_step(verified)
-        np.copyto(self._ends, self.slots.past, where=verified.counts > 0)
+            self._queue_step(step)
+        np.copyto(self._ends, self.slots.past, where=step.counts > 0)
         has_drafted, self._has_drafted = self._has_drafted, False
         # A call with nodes=0 verifies no drafts, and so does not start the trial.
-        is_wanted = self._guesses is not None or verified.tree.width > 1
+        is_wanted = self._guesses is not None or step.tree.width > 1
         if not (is_wanted and self.head.trial.is_running):
             return
         if self._guesses is None:
             self._guesses = np.full(len(self.slots), -1)
         # Count only one guess a step, because a batch's requests may all have the same text.
-        for slot in np.flatnonzero((verified.counts > 0) & (self._guesses >= 0))[:1]:
-            choice = int(verified.logits[int(verified.starts[slot])].argmax())
+        for slot in np.flatnonzero((step.counts > 0) & (self._guesses >= 0))[:1]:
+            choice = int(step.logits[int(step.starts[slot])].argmax())
             self.head.trial.record(choice == self._guesses[slot])
         self._guesses[:] = -1
         if not has_drafted and self.slots.remaining.any():

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.hub import cached_file
 
 from treespec.drafters._drafters import Merged
+from treespec.drafters._storage import TABLE_FILE
 from treespec.heads import _gemma4
 from treespec.heads._checkpoint import Checkpoint
 from treespec.heads._description import Description, check_config, describe
@@ -26,7 +27,6 @@ from treespec.targets._hooks import without_user_hooks
 from treespec.targets._models import device_of
 from treespec.targets._transformers import BeforeFinalNorm, hidden_state_options
 
-TABLE_FILE = "lookup.safetensors"
 FAMILIES: dict[str, type[Trained]] = {
     "eagle3": Eagle3,
     "peagle": PEagle,

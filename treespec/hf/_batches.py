@@ -8,24 +8,20 @@ import torch
 
 from treespec.decode import _cuda_graph
 from treespec.decode._devices import HOST, state_device
-from treespec.decode._drafts import (
-    BatchDrafts,
-    Drafts,
-    DraftsMaker,
-    RequestDrafts,
-    is_batch_drafter,
-)
+from treespec.decode._drafts import BatchDrafts, Drafts, DraftsMaker, is_batch_drafter
 from treespec.decode._graphs import warn_without_graphs
-from treespec.decode._merging import MergedDrafts
 from treespec.decode._protocols import Target
-from treespec.decode._sizing import AdaptiveSize, FixedSize, TimedSize, UntimedSize
 from treespec.decode._slots import Slots
 from treespec.decode._workspace import Workspace
+from treespec.drafters._protocol import Drafter
 from treespec.heads._draft_model import ModelDrafter, ModelDrafts
+from treespec.heads._drafting import HeadDrafts
 from treespec.hf._heads import HeadDrafter
 from treespec.hf._options import Options
 from treespec.ops._backends import MissingKernelError
-from treespec.planning._timing import CostCurve
+from treespec.planning._account import Account
+from treespec.planning._curve import KNOTS, CostCurve, MeasuredCurve
+from treespec.speculation._sizing import Sizing
 from treespec.targets._fingerprint import fingerprint
 from treespec.targets._hooks import has_request_hooks
 from treespec.targets._models import device_of, is_on_one_device
@@ -89,40 +85,57 @@ def _drafter_setup(options: Options) -> Hashable:
     return fingerprint(module), shape and (shape.parents.tobytes(), shape.ranks.tobytes())
 
 
-def drafts_for(options: Options, slots: Slots, target: Target) -> Drafts:
-    """Wraps the drafter as the loop's `Drafts`.
+def is_timed(model: Any, options: Options, target: Target) -> bool:
+    """Whether trees may depend on the clock. They must not where that could change the text."""
+    return options.nodes is None and not width_may_change_text(model, target)
 
+
+def drafters_for(
+    model: Any, options: Options, slots: Slots, target: Target, *, remembers: bool
+) -> tuple[Drafter | None, Drafts]:
+    """Returns what drafts on the host, and what drafts on the device.
+
+    An account takes several calls to learn, so a call that `remembers` shares it with the others.
     A subclass of `HeadDrafter` or `ModelDrafter` may override methods, so only those exact types
     bypass the public protocols.
     """
-    drafter = options.drafter
+    drafter, accounts = options.drafter, record_of(model).accounts
+
+    def account_of(module: Any) -> Account:
+        return accounts.setdefault(module, Account()) if remembers else Account()
+
     if type(drafter) is HeadDrafter:
-        return drafter._drafts(slots, target, options.shape, options.new_lookup)
+        cache, shape, lookup = getattr(target, "cache", None), options.shape, drafter._lookup
+        head = HeadDrafts(drafter._head, slots, shape, cache, account_of(drafter._head))
+        if lookup is False or shape is not None:
+            return None, head
+        return options.new_lookup() if lookup is True else lookup, head
     if type(drafter) is ModelDrafter:
-        return ModelDrafts(drafter, slots)
+        return None, ModelDrafts(drafter, slots, account_of(drafter._model))
     if isinstance(drafter, DraftsMaker):
-        return drafter.drafts(slots)
+        return None, drafter.drafts(slots)
     if is_batch_drafter(drafter):
-        return BatchDrafts(drafter, slots)
-    return RequestDrafts(drafter, slots, target.vocabulary)
+        return None, BatchDrafts(drafter, slots)
+    return drafter, Drafts(slots)
 
 
 def sizing_for(
-    model: Any, options: Options, method: Method, target: Target, drafts: Drafts, captured: bool
-) -> FixedSize:
-    if method.name == "plain" or options.nodes is not None:
-        return FixedSize(options.nodes or 0)
-    on_cpu, record = device_of(model) == HOST, record_of(model)
-    sizing: AdaptiveSize
-    if is_timed := not width_may_change_text(model, target):
-        curve = record.curves.setdefault((captured, method.name), CostCurve())
-        sizing = TimedSize(curve, None if on_cpu or captured else record.sizes_met)
-    else:
-        sizing = UntimedSize(roofline_of_model(model, captured), drafts.last_cost)
-    if isinstance(drafts, MergedDrafts):
-        # `MergedDrafts` rests the head by itself, and the head's cost must not pause the lookup.
-        sizing.may_rest = False
-        if is_timed:
-            # Like the cost curve, the accounts take several calls to learn, so calls share them.
-            drafts.accounts = options.drafter._accounts
-    return sizing
+    model: Any,
+    options: Options,
+    method: Method,
+    target: Target,
+    batch: int,
+    closed: bool,
+    captured: bool,
+) -> Sizing:
+    nodes = 0 if method.name == "plain" else options.nodes
+    curve: CostCurve | None = None
+    if nodes is None and is_timed(model, options, target):
+        curves, key = record_of(model).curves, (captured, method.name)
+        if key not in curves:
+            curves[key] = MeasuredCurve(skips_first=device_of(model) != HOST and not captured)
+        curve = curves[key]
+        curve.expect_change(0.3)
+    elif nodes is None:
+        curve = CostCurve(KNOTS, roofline_of_model(model, captured).cost(KNOTS))
+    return Sizing(batch, curve, nodes=nodes, packs=target.packs, captured=captured, closed=closed)

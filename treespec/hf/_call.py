@@ -21,7 +21,7 @@ from treespec.decode._slots import Slots
 from treespec.decode._stats import Stopwatch
 from treespec.drafters._drafters import SuffixLookup
 from treespec.heads._memory import recall, remember
-from treespec.hf._batches import drafts_for, eager_workspace, sizing_for, workspace_for
+from treespec.hf._batches import drafters_for, eager_workspace, is_timed, sizing_for, workspace_for
 from treespec.hf._heads import HeadDrafter
 from treespec.hf._options import Options
 from treespec.targets import _transformers
@@ -149,11 +149,11 @@ class Call:
                 warn_without_graphs(options.stats.reason)
         slots = Slots(workspace, size)
         target = self._target(slots, inputs, self.length, longest)
-        drafts = drafts_for(options, slots, target)
-        sizing = partial(sizing_for, model, options, method, target, drafts)
-        return Batch(
-            target, slots, drafts, sizing, self.watch, closed=closed, agree=options.ranks.agree
-        )
+        remembers = self.phase.is_all_trees and is_timed(model, options, target)
+        drafters = drafters_for(model, options, slots, target, remembers=remembers)
+        sizing = partial(sizing_for, model, options, method, target, size, closed)
+        agree = options.ranks.agree if options.ranks.groups else None
+        return Batch(target, slots, *drafters, sizing, self.watch, agree)
 
     def decode(self, requests: list[Request], pad: int | None) -> Generator[None]:
         """Decodes the requests as a closed batch, and yields after each step.
@@ -170,10 +170,8 @@ class Call:
                 self.phase = self._next_phase()
                 inputs, method = self._row_inputs(), self.phase.method
                 target = self._target(batch.slots, inputs, int(batch.slots.past[0]), longest)
-                batch.switch(
-                    target,
-                    partial(sizing_for, self.model, self.options, method, target, batch.drafts),
-                )
+                given = self.model, self.options, method, target, len(requests), True
+                batch.switch(target, partial(sizing_for, *given))
                 yield from self._decode_phase(batch, requests, inputs, pad)
             if self.returns_cache and self.head is not None and steps.cache is not None:
                 texts = torch.cat([self.prompts, self.prompts.new_tensor(padded(requests, pad))], 1)
@@ -189,14 +187,14 @@ class Call:
         loan = target.admit(slice(None), self.steps.cache, length, inputs)
         target.shared_start = length if gives_cache_back else None
         past[:], batch.committed[:] = length, length
-        batch.planner.pause = min(UNBOUNDED, length + self.phase.tokens)
+        batch.speculator._pause = pause = min(UNBOUNDED, length + self.phase.tokens)
         try:
             loan.take()
             if self._prefill:
                 self.start(batch, 0, requests)
                 yield
                 batch.release()
-            while batch.busy and past[0] < batch.planner.pause:
+            while batch.busy and past[0] < pause:
                 batch.step()
                 yield
                 batch.release()  # The caller may have ended requests during the yield.

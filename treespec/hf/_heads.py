@@ -12,14 +12,10 @@ import torch
 from torch import Tensor
 
 from treespec.core._accepted import Accepted
-from treespec.core._topology import Topology
 from treespec.core._tree import Tree
 from treespec.decode._cuda_graph import GraphPool
 from treespec.decode._devices import download
-from treespec.decode._drafts import Drafts, RequestDrafts
-from treespec.decode._merging import HeadAccounts, MergedDrafts
-from treespec.decode._protocols import Output, Prefill, State, Target
-from treespec.decode._sizing import MAX_TREE_WIDTH
+from treespec.decode._protocols import Output, Prefill, State
 from treespec.decode._slots import Slots
 from treespec.decode._workspace import Workspace
 from treespec.drafters._drafters import Merged
@@ -36,6 +32,7 @@ from treespec.heads._loading import (
     read_table,
 )
 from treespec.heads._mtp import Mtp
+from treespec.speculation._sizing import MAX_TREE_WIDTH
 from treespec.targets._attention import OwnAttention
 from treespec.targets._models import Obstacle, text_config
 from treespec.targets._records import record_of
@@ -136,7 +133,6 @@ class HeadDrafter:
         # The config identifies the model, since a drafter must not keep the model itself alive.
         self._name, self._load, self._lookup, self._config = name, load, lookup, model.config
         self._target: tuple[Any, ...] = ()
-        self._accounts = HeadAccounts()
         self._follow(model)
 
     def _follow(self, model: Any) -> None:
@@ -185,16 +181,3 @@ class HeadDrafter:
 
     def commit(self, tree: Tree, accepted: Accepted, output: Output, state: State) -> None:
         self._wrapped.commit(tree, accepted, output, state)
-
-    def _drafts(
-        self,
-        slots: Slots,
-        target: Target,
-        shape: Topology | None,
-        new_lookup: Callable[[], Drafter],
-    ) -> Drafts:
-        head = HeadDrafts(self._head, slots, shape, getattr(target, "cache", None))
-        if self._lookup is False or shape is not None:
-            return head
-        lookup = new_lookup() if self._lookup is True else self._lookup
-        return MergedDrafts(head, RequestDrafts(lookup, slots, target.vocabulary))

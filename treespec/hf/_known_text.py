@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from treespec.decode._grammar import Grammar
-from treespec.decode._prediction import Prediction
 
-KnownText = tuple[Prediction | None, Grammar | None]
+KnownText = tuple[list[int] | None, Grammar | None]
 
 
 def read_known_text(requests: int, prediction: Any, grammar: Any) -> list[KnownText]:
@@ -38,7 +37,7 @@ def _for_each(requests: int, given: Sequence[Any], name: str) -> list[Any]:
     return [each for each in given for _ in range(requests // len(given))]
 
 
-def _read_prediction(given: Any) -> Prediction | None:
+def _read_prediction(given: Any) -> list[int] | None:
     if given is None:
         return None
     tokens = np.asarray(given.tolist() if hasattr(given, "tolist") else given)
@@ -48,7 +47,7 @@ def _read_prediction(given: Any) -> Prediction | None:
         )
     if (unknown := tokens[(tokens < 0) | (tokens >= 2**31)]).size:
         raise ValueError(f"prediction must have tokens in 0..{2**31 - 1}, got {unknown[0]}")
-    return Prediction(tokens.astype(np.int64)) if tokens.size else None
+    return list(tokens.tolist()) or None
 
 
 def _read_grammar(matcher: Any) -> Grammar | None:

@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable, Generator, Hashable
 from contextlib import ExitStack
-from dataclasses import dataclass
 from threading import RLock
 from typing import Any
 
@@ -13,8 +12,7 @@ from treespec.core._checks import checked_integer
 from treespec.decode._batch import Batch
 from treespec.decode._protocols import Output
 from treespec.decode._request import Request, fail
-from treespec.drafters._drafters import Merged
-from treespec.drafters._protocol import Drafting
+from treespec.drafters._drafters import PrivateLookup
 from treespec.hf._call import Call
 from treespec.hf._generate import more_compilations
 from treespec.hf._jobs import Job, SharedPrefill, read_job
@@ -29,16 +27,6 @@ from treespec.targets.exactness._quantised import has_observers
 from treespec.targets.exactness._refusals import check_model
 
 CPU_CHUNK, ACCELERATOR_CHUNK = 128, 1024  # prompt tokens to prefill between two steps
-
-
-@dataclass
-class _PrivateLookup:
-    """Gives each request a new `Merged`, so that its speed reveals nothing about others' text."""
-
-    shape: Any = None
-
-    def start(self, prompt: list[int]) -> Drafting:
-        return Merged(self.shape).start(prompt)
 
 
 class Scheduler:
@@ -65,7 +53,7 @@ class Scheduler:
         self._max_length = position_limit(self._model)
         if max_length is not None:
             self._max_length = checked_integer(max_length, "max_length", 2, self._max_length)
-        self._options = read_options(self._model, new_lookup=_PrivateLookup, **options)
+        self._options = read_options(self._model, new_lookup=PrivateLookup, **options)
         self._chunk = CPU_CHUNK if device_of(self._model).type == "cpu" else ACCELERATOR_CHUNK
         self._chunk *= 1 if is_streamed else 8
         self._checksum: Callable[[Any], Hashable] = checksum if weights_may_change else id
@@ -239,7 +227,7 @@ class Scheduler:
     def _fail_batch(self, error: BaseException) -> None:
         """Ends every request in the shared batch with `error`. Waiting requests will still run."""
         if self._batch is not None:
-            fail(self._batch.slots.running(), error)
+            fail(self._batch.slots.running, error)
             self._batch.slots.workspace.budget = 0
         self.close()
         if not isinstance(error, Exception):

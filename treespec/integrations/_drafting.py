@@ -3,7 +3,6 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -11,21 +10,20 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from torch import Tensor
 
-from treespec.core._accepted import Accepted
-from treespec.core._prune import prune
 from treespec.core._topology import Topology
-from treespec.core._tree import Tree
-from treespec.core._truncate import truncate
 from treespec.decode._devices import HOST
-from treespec.decode._drafts import Drafts, RequestDrafts, Verified
-from treespec.decode._merging import MergedDrafts
 from treespec.decode._protocols import UNBOUNDED
-from treespec.decode._request import Request, Sampling
 from treespec.decode._slots import Slots
 from treespec.decode._workspace import Workspace
 from treespec.drafters._drafters import Merged
+from treespec.drafters._lookup import TOP_LOGITS
 from treespec.drafters._protocol import Drafter
-from treespec.drafters._request import TOP_LOGITS
+from treespec.drafters._source import Source, Step
+from treespec.planning._curve import MeasuredCurve
+from treespec.speculation._draftings import Trees
+from treespec.speculation._sizing import Sizing
+from treespec.speculation._speculator import Speculator
+from treespec.speculation._tree_source import TreeSource
 
 if TYPE_CHECKING:  # `PooledHead` needs transformers, which lookup drafting does not.
     from treespec.integrations._pooled_head import PooledHead
@@ -59,13 +57,40 @@ class Text(NamedTuple):
         return [*self.prompt[-count:], *self.output[-count:]][-count:]
 
 
-@dataclass
-class _TrackedRequest:
-    request: Request
-    counts: Counter[int]  # how often each token occurs in the prompt's tail and in the output
+class CommonTokens(TreeSource):
+    """Guesses each text's commonest tokens after the root, for rows that would otherwise be spare.
+
+    The engine verifies those rows anyway. The chances are so low that any other guess comes first.
+    """
+
+    def __init__(self, batch: int, width: int) -> None:
+        super().__init__(batch, None)
+        self._trees, self._counts = Trees.roots(batch, 1 + width), dict[int, Counter[int]]()
+        self._trees.logprobs[:] = -20 - np.arange(1 + width) / width
+        self._until_sorted = [0] * batch  # in tokens. A long text's order changes slowly.
+
+    def start(self, slot: int, text: list[int]) -> None:
+        self._counts[slot], self._until_sorted[slot] = Counter(text[-COUNTED_TOKENS:]), 0
+
+    def remove(self, slot: int) -> None:
+        self._counts.pop(slot, None)
+
+    def propose(self, nodes: int, price: float) -> Trees:
+        tokens, parents, _ = self._trees
+        for slot, counts in self._counts.items():
+            if self._until_sorted[slot] <= 0:
+                common = [token for token, _ in counts.most_common(tokens.shape[1] - 1)]
+                tokens[slot, 1 : 1 + len(common)], parents[slot] = common, range(tokens.shape[1])
+                parents[slot, : 1 + len(common)], self._until_sorted[slot] = 0, len(counts) // 64
+        return self._trees
+
+    def learn(self, step: Step) -> None:
+        for slot, counts in self._counts.items():
+            counts.update(emitted := step.emitted(slot))
+            self._until_sorted[slot] -= len(emitted)
 
 
-class BatchDrafting:
+class EngineDrafting:
     """Drafts for an engine's batch. Each of the engine's request objects gets a slot.
 
     Those objects are held by weak reference. The engine's text is authoritative: if a request's
@@ -85,36 +110,43 @@ class BatchDrafting:
     ) -> None:
         """`size` is the most requests that run at once. Each one's lookup starts from `table`.
 
-        If `is_timed`, a head drafts only as deep and as often as pays for its time. If not, the
-        trees do not depend on the clock.
+        If `is_timed`, a head drafts only as deep and as often as pays for its time. If not, a
+        request's trees depend neither on the clock nor on the other requests.
         """
-        self.is_timed = is_timed
         self.width, self.vocabulary, self.table, self.head = width, vocabulary, table, head
         chain = [[0] * depth for depth in range(1, max(2, width))]
         self.shape = None if branching else Topology.from_choices(chain)
-        self.slots = Slots(Workspace(HOST), size)
-        self.requests: WeakKeyDictionary[Any, _TrackedRequest] = WeakKeyDictionary()
-        self.lookup = RequestDrafts(self.new_lookup(), self.slots, vocabulary, INDEXED_IN_A_STEP)
-        self.drafts: Drafts = self.lookup
-        if head is not None:
-            self.drafts = MergedDrafts(head.open(self.slots, self.shape), self.lookup)
+        self.slots, self.common = Slots(Workspace(HOST), size), CommonTokens(size, width)
+        self.requests: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # with their slots
+        self.common.serve(branching)
+        self._sources: list[Source] = [self.common]
+        self._sources += [] if head is None else [head.open(self.slots, self.shape)]
+        curve = MeasuredCurve(skips_first=True) if is_timed else None
+        nodes = None if is_timed else width - 1
+        self._sizing = Sizing(
+            size, curve, nodes=nodes, widths=[width], only_listed=True, packs=True
+        )
+        self.clear()
 
     def new_lookup(self) -> Drafter:
-        return (self.table or Merged())._variant(
-            self.shape, keeps_learning=learns_across_requests()
-        )
+        keeps_learning = learns_across_requests()
+        return (self.table or Merged())._variant(self.shape, keeps_learning=keeps_learning)
 
     def clear(self) -> None:
+        """Forgets all requests, and what they have taught."""
         self.forget(lambda _: True)
-        self.lookup.drafter = self.new_lookup()
+        sizing, is_chain = self._sizing, self.shape is not None
+        self.speculator = Speculator._for_loop(
+            self.slots.values, self.new_lookup(), self._sources, sizing, pace=INDEXED_IN_A_STEP
+        )
+        self.speculator._configure(sizing, self.vocabulary, is_chain, calibrates=sizing.is_timed)
 
     def forget(self, is_gone: Callable[[Any], bool]) -> None:
         for key in list(filter(is_gone, self.requests)):
             del self.requests[key]
-        for request in {*self.slots.running()} - {each.request for each in self.requests.values()}:
-            self.drafts.remove(request.slot)
-            self.slots.requests[request.slot] = None
-            self.slots.remaining[request.slot] = self.slots.past[request.slot] = 0
+        for slot in {*np.flatnonzero(self.slots.remaining).tolist()} - {*self.requests.values()}:
+            self.speculator._stop(slot)
+            self.slots.remaining[slot] = self.slots.past[slot] = 0
 
     def propose(self, keys: Sequence[Any], texts: Sequence[Text], out: np.ndarray) -> None:
         """Writes tokens and parents to `out`, ``[2, B, width]``.
@@ -124,70 +156,30 @@ class BatchDrafting:
         running = dict(zip(keys, texts, strict=True))
         self.forget(lambda key: key not in running or not self._is_in_sync(key, running[key]))
         for key, text in running.items():
-            is_new = key not in self.requests
-            if is_new:
+            if is_new := key not in self.requests:
                 self._add(key, text)
-            slot = self.requests[key].request.slot
-            if self.head is not None and (is_new or self.head.is_full(slot)):
-                self.head.read_text(slot, text.tail, text.places)
+            if self.head is not None and (is_new or self.head.is_full(self.requests[key])):
+                self.head.read_text(self.requests[key], text.tail, text.places)
 
-        nodes = self.width - 1
-        self._began = perf_counter()
-        found = self.drafts.propose(max(1, nodes), 0.0)
-        self._draft_seconds = perf_counter() - self._began
-        if error := next((each.error for each in self.slots.running() if each.error), None):
-            raise error
-        found.tokens[:, 0] = self.slots.root
-        # The head's chain and the lookup's chain may differ, and then merge into a tree with
-        # branches.
-        if self.shape is not None:
-            for slot in (each.slot for each in self.slots.running()):
-                _keep_likeliest_chain(found.parents[slot], found.logprobs[slot])
-        best = prune(Tree(found.tokens, found.parents), found.logprobs, nodes=nodes).tree
-        self._trees = np.zeros((2, len(self.slots), self.width), np.int64)
-        for at, tracked in enumerate(self.requests[key] for key in keys):
-            used = tracked.request.slot, slice(best.sizes[tracked.request.slot])
-            rows = self._pad_to_width(
-                best.tokens[used].tolist(), best.parents[used].tolist(), tracked.counts
-            )
-            out[:, at] = self._trees[:, tracked.request.slot] = rows
+        tree, rows = self.speculator._plan(self.width)[0], np.arange(self.width)
+        # The engine has no padding, so any rows left form a chain of token 0 below the last row.
+        # Siblings must differ, or its sampler would count a token's probability twice.
+        tree.assign(tree.tokens, np.where(rows < tree.sizes[:, None], tree.parents, rows - 1))
+        order = [self.requests[key] for key in keys]
+        out[0], out[1], self._proposed_at = tree.tokens[order], tree.parents[order], perf_counter()
 
     def _is_in_sync(self, key: Any, text: Text) -> bool:
-        slot = self.requests[key].request.slot
+        slot = self.requests[key]
         return (self.slots.position[slot], self.slots.root[slot]) == (text.past, *text.tail(1))
 
     def _add(self, key: Any, text: Text) -> None:
-        slots, slot = self.slots, self.slots.requests.index(None)
+        slots, slot = self.slots, self.slots.remaining.tolist().index(0)
         # An engine may represent an image by ids that are outside the vocabulary.
         tokens = [each for each in text.tail(MAX_INDEXED) if 0 <= each < self.vocabulary]
-        request = Request(
-            prompt=tokens, limit=UNBOUNDED, end_tokens=set(), sampling=Sampling(), slot=slot
-        )
-        self.requests[key] = _TrackedRequest(request, Counter(tokens[-COUNTED_TOKENS:]))
-        slots.requests[slot], slots.remaining[slot] = request, UNBOUNDED
+        self.speculator._start(slot, tokens, [], (), None, None)
+        self.common.start(slot, tokens)
+        self.requests[key], slots.remaining[slot] = slot, UNBOUNDED
         slots.root[slot], slots.position[slot], slots.past[slot] = *text.tail(1), text.past, 0
-        self.lookup.start(request)
-
-    def _pad_to_width(
-        self, tokens: list[int], parents: list[int], counts: Counter[int]
-    ) -> tuple[list[int], list[int]]:
-        """Pads a tree to the engine's fixed width, and returns its tokens and parents.
-
-        The engine verifies the spare rows anyway. So where the tree may branch, they become
-        children of the root that guess the text's commonest tokens. Siblings must differ, or an
-        engine's sampler would count a token's probability twice. Any rows still left form a chain
-        of token 0 below the last row.
-        """
-        if self.shape is not None:
-            length = next((at for at in range(1, len(tokens)) if parents[at] != at - 1), None)
-            tokens, parents = tokens[:length], parents[:length]
-        elif len(tokens) < self.width:
-            taken = {token for token, parent in zip(tokens, parents, strict=True) if parent == 0}
-            common = (token for token, _ in counts.most_common(self.width))
-            tokens += [token for token in common if token not in taken][: self.width - len(tokens)]
-            parents += [0] * (len(tokens) - len(parents))
-        chain = range(len(tokens) - 1, self.width - 1)
-        return tokens + [0] * len(chain), [*parents, *chain]
 
     def update(
         self,
@@ -201,59 +193,17 @@ class BatchDrafting:
 
         A head also needs those rows' hidden `states`, and their `places` in the KV pool.
         """
-        slots, out_of_sync = self.slots, set()
-        order = [self.requests[key].request.slot for key in keys]
-        rows, tokens = paths = np.full((2, len(slots), self.width), -1)
-        # An `Accepted` path must hold at least the root. `truncate`, below, then empties the paths
-        # of the slots that accepted nothing in this step.
-        paths[:, :, 0] = 0
-        counts, starts = np.zeros((2, len(slots)), np.int64)
-        starts[order], by_slot = self.width * np.arange(len(keys)), [list[int]()] * len(slots)
-        for key, slot, new_tokens in zip(keys, order, emitted, strict=True):
-            if (path := _path_of(self._trees[:, slot], new_tokens)) is None:
-                out_of_sync.add(key)
-                continue
-            rows[slot, : len(new_tokens)], tokens[slot, : len(new_tokens)], counts[slot] = (
-                path,
-                new_tokens,
-                len(new_tokens),
-            )
-            by_slot[slot] = new_tokens
-            self.requests[key].counts.update(new_tokens)
-        accepted = truncate(Accepted(rows, tokens, counts.clip(1)), limit=counts)
+        speculator, order = self.speculator, [self.requests[key] for key in keys]
+        values, tokens = logits.topk(min(TOP_LOGITS, logits.shape[-1]))
+        top, seconds = (values.float().cpu(), tokens.cpu()), perf_counter() - self._proposed_at
+        by_slot = dict(zip(order, emitted, strict=True))
+        # Tokens are no path of their tree if the engine only simulates acceptance.
+        is_path = [speculator._follow(at, by_slot.get(at, [])) for at in range(len(self.slots))]
+        speculator._starts[order] = self.width * np.arange(len(keys))
         if self.head is not None:
             assert states is not None
             assert places is not None
-            self.head.commit(states, accepted.rows[order], places)
-        slots.advance(tokens, counts)
-        values, top_tokens = logits.topk(min(TOP_LOGITS, logits.shape[-1]))
-        top = [values.float().cpu().numpy(), top_tokens.cpu().numpy()]
-        verified = Verified(Tree(*self._trees), accepted, counts, logits, starts, top, False)
-        self.drafts.learn(verified, by_slot)
-        if self.is_timed:  # A head reads the step's rows at its next draft, and is charged then.
-            self.drafts.record_time_share(self._draft_seconds / (perf_counter() - self._began))
-        self.forget(out_of_sync.__contains__)
-
-
-def _keep_likeliest_chain(parents: np.ndarray, logprobs: np.ndarray) -> None:
-    """Rewrites `logprobs` so that `prune` picks the chain of likeliest children first."""
-    rows, row = np.arange(len(parents)), 0
-    while len(children := rows[(parents == row) & (rows > row)]):
-        row = children[logprobs[children].argmax()]
-        logprobs[children] = -np.inf
-        logprobs[row] = 0
-
-
-def _path_of(tree: np.ndarray, emitted: list[int]) -> list[int] | None:
-    """Returns the rows of the path along which the engine accepted the `emitted` tokens.
-
-    Returns None if the tree has no such path, as when the engine only simulates acceptance.
-    """
-    tokens, parents = tree.tolist()
-    edges, rows = list(zip(parents, tokens, strict=True)), [0]
-    for token in emitted[:-1]:
-        try:
-            rows.append(edges.index((rows[-1], token), 1))
-        except ValueError:
-            return None
-    return rows
+            self.head.commit(states, speculator._paths.rows[order], places)
+        speculator._learn(speculator._paths, None, logits, *top)
+        speculator._settle(seconds)
+        self.forget(lambda key: not is_path[self.requests[key]])

@@ -15,21 +15,21 @@ from treespec.core._choices import MAX_PATHS
 class Costs:
     """The time of a verify pass at some widths, and of drafting one depth."""
 
-    def __init__(self, verify_costs: Mapping[int, float], draft_cost: float = 0.0) -> None:
-        if not isinstance(verify_costs, Mapping):
-            raise TypeError(f"verify_costs must map widths to times, got {brief(verify_costs)}")
+    def __init__(
+        self, costs: Mapping[int, float], draft_cost: float = 0.0, name: str = "verify_costs"
+    ) -> None:
+        if not isinstance(costs, Mapping):
+            raise TypeError(f"{name} must map widths to times, got {brief(costs)}")
         times = {
-            checked_integer(width, "each width in verify_costs", 1, 1 + MAX_PATHS): time
-            for width, time in verify_costs.items()
+            checked_integer(width, f"each width in {name}", 1, 1 + MAX_PATHS): time
+            for width, time in costs.items()
         }
         if 1 not in times:
-            raise ValueError("verify_costs must have width 1, the time of plain decoding")
+            raise ValueError(f"{name} must have width 1, the time of plain decoding")
         self.widths = np.array(sorted(times))
-        self.verify = np.array(
-            [_checked_time(times[w], f"verify_costs[{w}]") for w in sorted(times)]
-        )
+        self.verify = np.array([_checked_time(times[w], f"{name}[{w}]") for w in sorted(times)])
         if not self.verify.all():
-            raise ValueError(f"verify_costs[{self.widths[self.verify.argmin()]}] must be above 0")
+            raise ValueError(f"{name}[{self.widths[self.verify.argmin()]}] must be above 0")
         self.draft = _checked_time(draft_cost, "draft_cost")
 
 

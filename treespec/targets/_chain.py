@@ -14,7 +14,7 @@ from treespec.core._accepted import Accepted
 from treespec.core._tree import Tree
 from treespec.decode._protocols import UNBOUNDED, Booleans, Integers, Output, State
 from treespec.decode._rows import Rows
-from treespec.decode._sizing import MAX_TREE_WIDTH
+from treespec.speculation._sizing import MAX_TREE_WIDTH
 from treespec.targets import _transformers
 from treespec.targets._cache import cache_layers, is_plain, is_recurrent
 from treespec.targets._hooks import activated_on_every_row, activation_settings

@@ -5,17 +5,17 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from treespec.decode._keeping import Keeper
-from treespec.planning._timing import CostCurve
+from treespec.planning._account import Account
+from treespec.planning._curve import MeasuredCurve
 
 
 @dataclass
 class Record:
     # The measured costs of steps, keyed by (whether steps are graphs, the method's name). Keeping
     # them means that only the first call has to explore tree sizes.
-    curves: dict[tuple[bool, str], CostCurve] = field(default_factory=dict)
-    # The step sizes that have run eagerly on an accelerator, and whose kernels are therefore
-    # loaded.
-    sizes_met: set[tuple[int, int]] = field(default_factory=set)
+    curves: dict[tuple[bool, str], MeasuredCurve] = field(default_factory=dict)
+    # What each head or draft model has gained and cost, for the same reason.
+    accounts: WeakKeyDictionary[Any, Account] = field(default_factory=WeakKeyDictionary)
     # The result of each probe, keyed by its setup.
     probe_results: dict[Any, Any] = field(default_factory=dict)
     # The reasons for decoding without drafts that the user has already been warned of.

@@ -13,8 +13,8 @@ from treespec.core._accepted import Accepted
 from treespec.core._tree import Tree
 from treespec.decode._protocols import UNBOUNDED, Booleans, Integers, Output, State
 from treespec.decode._rows import Rows
-from treespec.decode._sizing import MAX_TREE_WIDTH
 from treespec.decode._slots import Slots
+from treespec.speculation._sizing import MAX_TREE_WIDTH
 from treespec.targets import _transformers
 from treespec.targets._attention import Attention
 from treespec.targets._cache import Loan, key_values_like

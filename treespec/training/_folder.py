@@ -18,7 +18,7 @@ import safetensors.torch
 from torch import Tensor
 
 from treespec.core._files import write_whole
-from treespec.heads._loading import TABLE_FILE
+from treespec.drafters._storage import TABLE_FILE
 from treespec.targets._fingerprint import checksum
 
 PROGRESS_FILE, WORK_FOLDER = "treespec-training.json", "chats"

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from treespec.core._accepted import Accepted
 from treespec.core._tree import Tree
-from treespec.decode._drafts import Drafts, DraftsMaker, Verified
+from treespec.decode._drafts import Drafts, DraftsMaker
 from treespec.decode._protocols import Output, Prefill, State
 from treespec.decode._request import Request
 from treespec.decode._slots import Slots
+from treespec.drafters._source import Step
 from treespec.training._chats import Chat
 
 TOP = 12  # how many logits are kept for each token
@@ -57,7 +58,8 @@ class Recorder(DraftsMaker):
 
 class _Recording(Drafts):
     def __init__(self, recorder: Recorder, slots: Slots) -> None:
-        self._recorder, self._slots = recorder, slots
+        super().__init__(slots)
+        self._recorder = recorder
         # Each slot's record. It outlives its request, because a later request that reuses the
         # slot's prefix needs the hidden states of that prefix.
         self._records: dict[int, _Record] = {}
@@ -70,8 +72,8 @@ class _Recording(Drafts):
                 states.insert(
                     0, torch.cat(prefill.memory)[: prefill.length - len(states[0])].clone()
                 )
-            shape = len(self._slots), states[0].shape[1]
-            self._roots = self._slots.workspace.buffer("recorded", shape, torch.bfloat16)
+            shape = len(self.slots), states[0].shape[1]
+            self._roots = self.workspace.buffer("recorded", shape, torch.bfloat16)
         tokens, logits = _top_logits(prefill.output.logits[0])
         record = _Record(states, [tokens], [logits])
         self._records[request.slot] = self._recorder.records[request] = record
@@ -83,11 +85,11 @@ class _Recording(Drafts):
         if self._recorder.layers:
             self._roots.copy_(_side_by_side(output.hidden_states)[:, 0])
 
-    def learn(self, verified: Verified, emitted: list[list[int]]) -> None:
-        tokens, logits = _top_logits(verified.logits)
+    def learn(self, step: Step) -> None:
+        tokens, logits = _top_logits(step.logits)
         states = self._roots.to("cpu", copy=True) if self._recorder.layers else None
-        for slot in verified.counts.nonzero()[0].tolist():
-            record, row = self._records[slot], int(verified.starts[slot])
+        for slot in step.counts.nonzero()[0].tolist():
+            record, row = self._records[slot], int(step.starts[slot])
             record.top_tokens.append(tokens[row : row + 1])
             record.top_logits.append(logits[row : row + 1])
             record.states += [] if states is None else [states[slot : slot + 1].clone()]

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,8 @@ import numpy as np
 from treespec.core._accepted import Accepted
 from treespec.core._tree import Tree
 from treespec.drafters._drafters import Merged
+from treespec.drafters._lookup import TOP_LOGITS
 from treespec.drafters._predictor import context_keys
-from treespec.drafters._request import TOP_LOGITS
 from treespec.drafters._table import SLOT
 from treespec.training._chats import Chat
 
@@ -68,7 +69,7 @@ def _slots(
 
 def _fit_weights(drafter: Merged, chats: list[Chat]) -> None:
     """Fits the drafter's weights by replaying the chats through a request's own online learning."""
-    root, rng = Tree([0], [0]), random.Random(0)
+    rng = random.Random(0)
     for rate in LEARNING_RATES:
         for chat in rng.sample(chats, len(chats)):
             predictor = drafter._new_predictor()
@@ -77,6 +78,7 @@ def _fit_weights(drafter: Merged, chats: list[Chat]) -> None:
             tops = (
                 each[:, None, :TOP_LOGITS].numpy() for each in (chat.top_logits, chat.top_tokens)
             )
-            for token, logits, top_ids in zip(tokens[chat.prompt_length :], *tops, strict=True):
-                request._update_from_top(root, Accepted([0], [token], 1), logits, top_ids)
+            steps = pairwise(tokens[chat.prompt_length - 1 :])
+            for (root, token), *top in zip(steps, *tops, strict=True):
+                request._update_from_top(Tree([root], [0]), Accepted([0], [token], 1), *top)
             np.asarray(drafter._predictor.weights)[:] = predictor.weights

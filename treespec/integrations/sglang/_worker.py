@@ -11,7 +11,7 @@ from sglang.srt.speculative import ngram_worker
 
 from treespec.core._masks import attention_mask
 from treespec.core._tree import Tree
-from treespec.integrations._drafting import BatchDrafting, Text
+from treespec.integrations._drafting import EngineDrafting, Text
 
 
 class _NoCorpus:
@@ -35,7 +35,7 @@ class Worker(ngram_worker.NGRAMWorker):  # type: ignore[misc]
             from treespec.integrations.sglang._head import load
 
             table, self.head = load(self.server_args, self.model_runner, self.ranks)
-        self.drafting = BatchDrafting(
+        self.drafting = EngineDrafting(
             self.draft_token_num,
             # At a breadth of 1, SGLang's attention kernels assume that the rows form a chain.
             self.topk > 1,

@@ -1,0 +1,42 @@
+cimport cython
+from libc.stdint cimport int64_t
+
+from treespec.planning._calibration cimport Calibration
+
+
+# How a guess stands to those of the sources that came before. Each has its own calibration.
+cdef enum:
+    ALONE, AGREED, CONTRADICTED, RELATIONS
+
+
+cdef enum:
+    BATCH_CLASSES = 17  # one for each power of two of running requests
+
+
+# Times are in plain steps, and tokens are a request's mean.
+cdef struct Balance:
+    double gains, doubts  # decaying totals over the source's drafts
+    double cost           # the usual time of a draft
+    double rate           # the tokens for each unit of time in the steps that it drafted for
+    double saved          # the time that it may spend on a trial; below 0 after losses
+    int64_t drafts
+
+
+# A step as it would be without the source.
+cdef struct Baseline:
+    int64_t requests
+    double rate   # its tokens for each unit of time
+    double doubt  # the chance that its best first guess is wrong
+
+
+@cython.final
+cdef class Account:
+    cdef Calibration calibrations[RELATIONS]
+    cdef Balance balances[BATCH_CLASSES]
+    cdef double last_cost
+
+    cdef Balance* balance(self, int64_t requests) noexcept
+    cdef bint is_due(self, Baseline baseline) noexcept
+    cdef double price(self, Baseline baseline) noexcept
+    cdef void pass_time(self, int64_t requests, double time) noexcept
+    cdef void book(self, Baseline baseline, double tokens, double time, double cost) noexcept

@@ -1,0 +1,77 @@
+"""The rule that decides whether a source drafts, from what its drafts have gained and cost.
+
+A source can only add tokens where the sources before it are wrong. So its gain is estimated for
+each unit of their doubt, and it drafts if this step's doubt promises more than a draft costs.
+Otherwise it saves up an allowance, and drafts on trial when that covers a draft and its losses.
+"""
+
+cimport cython
+from libc.stdint cimport int64_t
+
+cdef double ALLOWANCE = 0.01  # the share of the time that a source may waste
+cdef double RESERVED = 0.05   # the share of its profits that it saves too
+cdef double KEPT = 1 - 1.0 / 32  # of the evidence, at each step
+cdef double LEAST_DOUBT = 0.01
+cdef double MOST_DEBT = 8  # in plain steps, so that one stall cannot silence a source for good
+
+
+@cython.final
+cdef class Account:
+    """What is known of a source: how far its chances can be trusted, and whether it pays."""
+
+    def __reduce__(self):
+        """A copy starts afresh, since it may be for another model or machine."""
+        return Account, ()
+
+    cdef Balance* balance(self, int64_t requests) noexcept:
+        cdef int index = 0
+        while index < BATCH_CLASSES - 1 and requests >> (index + 1):
+            index += 1
+        return &self.balances[index]
+
+    cdef bint is_due(self, Baseline baseline) noexcept:
+        cdef Balance* balance = self.balance(baseline.requests)
+        return balance.cost <= max(ALLOWANCE, balance.saved) or pays(balance, baseline)
+
+    cdef double price(self, Baseline baseline) noexcept:
+        """The tokens that a draft like the last must add to pay, if the baseline is wrong."""
+        cdef Balance* balance = self.balance(baseline.requests)
+        cdef double rate = max(baseline.rate, balance.rate)
+        return self.last_cost * rate / max(baseline.doubt, LEAST_DOUBT)
+
+    cdef void pass_time(self, int64_t requests, double time) noexcept:
+        cdef Balance* balance = self.balance(requests)
+        balance.gains *= KEPT
+        balance.doubts = max(KEPT * balance.doubts, 1e-9)
+        balance.saved += ALLOWANCE * time
+
+    cdef void book(self, Baseline baseline, double tokens, double time, double cost) noexcept:
+        """Books a draft that took `cost`, and whose tree gave `tokens` in `time`."""
+        cdef Balance* balance = self.balance(baseline.requests)
+        cdef double gain = tokens - baseline.rate * time
+        cdef bint is_trial = not pays(balance, baseline)
+        balance.gains += gain
+        balance.doubts += max(baseline.doubt, LEAST_DOUBT)
+        # A draft is slow if it warms up, catches up or is interrupted, so it counts only for as
+        # much as the one before it took.
+        if balance.drafts:
+            balance.cost += (min(cost, self.last_cost) - balance.cost) / min(balance.drafts, 4)
+            balance.gains += reserve(balance) * baseline.rate * (balance.drafts == 1)
+            balance.rate += (tokens / (time + balance.cost) - balance.rate) / min(balance.drafts, 8)
+            if is_trial:
+                balance.saved += min(0, max(0, gain) / baseline.rate - cost)
+            else:  # A reserve carries a source that usually pays through a run of bad luck.
+                balance.saved += RESERVED * (gain / baseline.rate - balance.cost)
+            balance.saved = min(balance.saved, max(balance.cost, reserve(balance)))
+            balance.saved = max(balance.saved, -MOST_DEBT)
+        self.last_cost = cost
+        balance.drafts += 1
+
+
+cdef bint pays(const Balance* balance, Baseline baseline) noexcept:
+    return baseline.doubt * balance.gains > balance.cost * baseline.rate * balance.doubts
+
+
+cdef double reserve(const Balance* balance) noexcept:
+    """The time that a source may lose through bad luck: a few drafts, or a few plain steps."""
+    return 3 * min(balance.cost, 1)

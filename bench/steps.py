@@ -45,6 +45,9 @@ SETTINGS = {
     "granitemoehybrid": MAMBA,
     "glm4_moe": {"n_routed_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 512},
 }
+# A served model has the small model's tokenizer. With tied embeddings it would repeat one token,
+# which the server would guess.
+SERVED = {"vocab_size": 49_152, "tie_word_embeddings": False}
 LARGE_MODEL = "HuggingFaceTB/SmolLM3-3B"
 PROMPT_TOKENS, STEPS, ROUNDS = 64, 24, 9
 
@@ -108,13 +111,13 @@ def through_server(model, prompt):
 
     def step():
         options = {"max_tokens": STEPS + 1, "temperature": 2, "stream": True}
-        chunks = server.client.completions.create(model=SMALL_MODEL, prompt=ids, **options)
+        chunks = server.client.completions.create(model=SMALL_MODEL, prompt=text, **options)
         return float(np.median(np.diff([perf_counter() for _ in chunks])))
 
     with TemporaryDirectory() as folder:
         model.save_pretrained(folder)
-        AutoTokenizer.from_pretrained(SMALL_MODEL).save_pretrained(folder)
-        ids, flags = prompt[0].tolist(), ("--served-model-name", SMALL_MODEL, "--port")
+        (tokenizer := AutoTokenizer.from_pretrained(SMALL_MODEL)).save_pretrained(folder)
+        text, flags = tokenizer.decode(prompt[0]), ("--served-model-name", SMALL_MODEL, "--port")
         with started("-m", "treespec", "serve", folder, *flags) as server:
             yield step
 
@@ -123,8 +126,7 @@ WAYS = {"generate": through_generate, "engine": through_engine, "server": throug
 
 
 def against_memory(name, way, count):
-    # With tied embeddings a random model repeats one token, which the server would guess.
-    model = model_named(name, **{"tie_word_embeddings": False} if way == "server" else {})
+    model = model_named(name, **SERVED if way == "server" else {})
     prompt, words = random_prompt(model, PROMPT_TOKENS), torch.ones(bytes_of_a_row(model) // 4)
     with WAYS[way](model, prompt) as step:
         rounds = [

@@ -77,10 +77,10 @@ lint: dev
 sanitize: dev
 	mkdir -p build/sanitize
 	tar -c --exclude='*.so' --exclude=__pycache__ setup.py pyproject.toml README.md LICENSE \
-		include treespec tests | tar -x -C build/sanitize
+		include treespec tests bench | tar -x -C build/sanitize
 	cd build/sanitize && TREESPEC_SANITIZE=1 $(BIN)/python setup.py -q build_ext --inplace
 	cd build/sanitize && $(BIN)/python -m tests.sanitized -m pytest -q --capture=sys \
-		-m 'not (kernels or large or builds)' tests/core tests/cpu/test_kernels.py tests/drafters \
+		-m 'not (kernels or large or builds)' tests/core tests/cpu tests/drafters \
 		tests/planning tests/fuzz tests/hardening tests/formats/test_layouts.py
 
 package: dev

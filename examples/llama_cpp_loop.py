@@ -64,11 +64,12 @@ def generate(context: Context, spec: ts.Speculator, prompt: list[int], limit: in
         accepted = spec.accept(context.run(batch.tokens, batch.positions, batch.seq_ids))
         (tokens,) = accepted.tolist()
 
-        # Keep the sequence that holds the accepted path, cut it there, and make it sequence 0.
+        # Cut the sequence that holds the accepted path at its end, and make it sequence 0.
         kept = batch.keep[accepted.rows[0, len(tokens) - 1]]
-        lc.llama_memory_seq_keep(context.memory, kept)
         lc.llama_memory_seq_rm(context.memory, kept, int(past[0]) + len(tokens), -1)
-        lc.llama_memory_seq_cp(context.memory, kept, 0, -1, -1)
+        if batch.copies:  # A chain has only sequence 0, and these two visit the whole cache.
+            lc.llama_memory_seq_keep(context.memory, kept)
+            lc.llama_memory_seq_cp(context.memory, kept, 0, -1, -1)
         yield tokens
 
 

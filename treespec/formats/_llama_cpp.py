@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from treespec.core._arrays import read_integers
 from treespec.core._masks import position_ids
 from treespec.core._tree import Tree
@@ -59,7 +61,8 @@ def to_llama_cpp(tree: Tree, past: Any) -> LlamaCppBatch:
 
 
 def _flat(array: Any) -> list[int]:
-    values: list[int] = read_integers(array, "tree").ravel().tolist()
+    on_host = array if isinstance(array, np.ndarray) else read_integers(array, "tree")
+    values: list[int] = on_host.ravel().tolist()
     return values
 
 

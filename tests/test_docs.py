@@ -24,13 +24,12 @@ pytestmark = pytest.mark.large
 
 
 def readers_own_model():
-    """What the README's last example takes for granted."""
+    """What the README's last examples take for granted."""
     follows = np.arange(400)
     follows[[7, 101, 102, 203, 204]] = 101, 102, 203, 204, 9
     return {
         "model": lambda tokens, *_: np.eye(400)[follows[tokens]],
-        "cache": np.zeros((64, 8)),
-        "past": 20,
+        "cache": np.zeros((1, 64, 8)),
     }
 
 

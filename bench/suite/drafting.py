@@ -3,7 +3,9 @@
 import itertools
 import json
 import timeit
+from functools import partial
 from pathlib import Path
+from time import perf_counter
 
 import numpy as np
 
@@ -46,6 +48,82 @@ class LongContext(_Comparison):
         # A fixed number of steps keeps both sides on the same text, and near their start lengths.
         times = [[self.timers[side].timeit(200) / 200 for side in sides] for _ in range(rounds)]
         return np.median(times, 0).tolist()
+
+
+class _Text:
+    """A text of repeated phrases, and a made-up model whose logits favour its true next token."""
+
+    VOCABULARY, NODES = 64, 15
+
+    def __init__(self, rng):
+        self.tokens = phrases(rng, 4000) % self.VOCABULARY
+        self.noise = rng.standard_normal((1 + self.NODES, self.VOCABULARY), np.float32)
+        self.prompt = self.tokens[:500].tolist()
+
+    def logits(self, depths, past):
+        truth = self.tokens[np.asarray(past)[..., None] + depths + 1]
+        return self.noise + 6 * np.eye(self.VOCABULARY, dtype=np.float32)[truth]
+
+
+def bare_steps(text, steps):
+    """Seconds a step of `propose`, `Tree`, `accept_greedy` and `update`, without the model."""
+    request, past, spent = treespec.drafters.Merged().start(text.prompt), len(text.prompt) - 1, 0
+    for _ in range(steps):
+        began = perf_counter()
+        draft = request.propose(text.NODES)
+        tree = treespec.Tree(draft.tokens, draft.parents)
+        spent += perf_counter() - began
+        logits = text.logits(np.resize(tree.depths, 1 + text.NODES), past)[: tree.width]
+        began = perf_counter()
+        accepted = treespec.accept_greedy(tree, logits)
+        request.update(tree, accepted, logits)
+        spent += perf_counter() - began
+        past += int(accepted.counts)
+    return spent / steps
+
+
+def speculator_steps(text, steps, batch, **options):
+    """Seconds a step and request of `propose` and `accept`, without the model."""
+    spec, spent = treespec.Speculator(batch, **options), 0
+    for _ in range(batch):
+        spec.add(text.prompt)
+    for _ in range(steps):
+        began = perf_counter()
+        tree, past = spec.propose()
+        spent += perf_counter() - began
+        depths = np.pad(tree.depths, ((0, 0), (0, 1 + text.NODES - tree.width)))
+        logits = text.logits(depths, past)[:, : tree.width]
+        began = perf_counter()
+        spec.accept(logits)
+        spent += perf_counter() - began
+    return spent / steps / batch
+
+
+class SpeculatorStep(_Comparison):
+    """A request's share of a step, with 64 logits a row."""
+
+    against, at_most = "a bare step of 15 nodes from Python", 1
+    params, param_names = ([1, 64], ["15 nodes", "sized"]), ("batch", "size")
+
+    def setup(self, batch, size):
+        if not hasattr(treespec, "Speculator"):
+            raise NotImplementedError("this commit has no Speculator")
+        options = {"nodes": 15} if size == "15 nodes" else {"costs": {1: 1.0, 16: 1.5}}
+        text = _Text(np.random.default_rng(0))
+        self.sides = (
+            partial(speculator_steps, text, 300, batch, **options),
+            partial(bare_steps, text, 300),
+        )
+
+    def seconds(self, sides=(0, 1), rounds=5):
+        return np.min([[self.sides[side]() for side in sides] for _ in range(rounds)], 0).tolist()
+
+
+class BareStep:
+    def track_15_nodes(self):
+        return 1e6 * min(bare_steps(_Text(np.random.default_rng(0)), 300) for _ in range(9))
+
+    track_15_nodes.unit = "µs"
 
 
 class Planning:

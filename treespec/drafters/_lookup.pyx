@@ -31,7 +31,7 @@ from treespec.core._tree cimport PARENTS, TOKENS, Tree, as_tree
 from treespec.drafters._candidates cimport Candidates
 from treespec.drafters._context cimport CONTEXT_TOKENS, Context, extend
 from treespec.drafters._predictor cimport Candidate, Forecast, Predictor, is_copied
-from treespec.drafters._recycling cimport Likeliest, likeliest_in, recycle
+from treespec.drafters._recycling cimport Likeliest, likeliest_in, prefetch_recycled, recycle
 from treespec.drafters._source cimport Growth, Node, Source, Step, add_guess, reserve, weigh_in
 from treespec.drafters._suffixes cimport remember_follower
 from treespec.drafters._table cimport FOLLOWERS
@@ -173,6 +173,7 @@ cdef class Lookup:
                 contexts[row] = contexts[parent] if row else root
                 if row:
                     extend(&contexts[row], tree.planes[TOKENS, slot, row], False)
+                prefetch_recycled(self.predictor.table, &contexts[row])
                 line = ts_line_at(&step.scores, slot, start + row, step.columns)
                 likeliest = likeliest_in(&line, step.columns)
                 for rank in range(likeliest.size if step.score_tokens.data else 0):

@@ -1,5 +1,5 @@
 cimport cython
-from libc.stdint cimport uint16_t, uint32_t
+from libc.stdint cimport uint8_t, uint16_t, uint32_t
 
 from treespec.drafters._context cimport Context
 from treespec.drafters._table cimport Table
@@ -8,6 +8,7 @@ from treespec.drafters._table cimport Table
 cdef enum:
     MAX_CANDIDATES = 44
     TRAITS = 8
+    HASHED = 256
 
 
 cdef struct Candidate:
@@ -22,6 +23,7 @@ cdef struct Forecast:
     Candidate candidates[MAX_CANDIDATES]
     Candidate other  # stands for all the tokens that are not candidates
     int size
+    uint8_t places[HASHED]  # a hash table of the candidates: each one's index plus 1, or 0
 
 
 @cython.final

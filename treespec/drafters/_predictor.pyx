@@ -6,13 +6,15 @@ step, so the weights adapt to the target model.
 """
 
 cimport cython
-from libc.math cimport expf, logf
-from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.math cimport logf
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+from libc.string cimport memset
 
 from treespec.drafters._context cimport Context, extend
-from treespec.drafters._suffixes cimport ORDERS, find_suffixes, skipping_key
-from treespec.drafters._recycling cimport RECYCLED_LENGTHS, recycling_key
-from treespec.drafters._table cimport FOLLOWERS, Slot, Table
+from treespec.drafters._softmax cimport softmax
+from treespec.drafters._suffixes cimport ORDERS, find_suffixes, prefetch_suffixes, skipping_key
+from treespec.drafters._recycling cimport RECYCLED_LENGTHS, prefetch_recycled, recycling_key
+from treespec.drafters._table cimport FOLLOWERS, Slot, Table, find
 
 import numpy as np
 
@@ -78,15 +80,20 @@ cdef class Predictor:
     cdef void predict(self, const Context* context, uint32_t request, Forecast* out) noexcept:
         cdef const Slot* slots[ORDERS + 1]
         cdef int order, length, highest = 0, longest = 0, primed = 0
+        prefetch_suffixes(self.table, context, 4)  # Longer suffixes seldom match.
+        prefetch_recycled(self.table, context)
+        if self.primed is not None:
+            prefetch_recycled(self.primed, context)
         out.size = 0
+        memset(out.places, 0, HASHED)
         if self.lookup:
             highest = find_suffixes(self.table, self.primed, context, slots)
             for order in reversed(range(1, highest + 1)):
                 add_followers(out, slots[order], order, highest, request)
             if context.length >= 4:
-                add_skipping(out, self.table.find(skipping_key(context)), highest)
+                add_skipping(out, find(self.table, skipping_key(context)), highest)
         for length in reversed(range(self.recycling * min(context.length, RECYCLED_LENGTHS))):
-            if add_recycled(out, self.table.find(recycling_key(context, length + 1)), length):
+            if add_recycled(out, find(self.table, recycling_key(context, length + 1)), length):
                 longest = max(longest, length + 1)
         if self.primed is not None:
             primed = add_primed(out, self.primed, context)
@@ -137,26 +144,28 @@ def context_keys(const int[:] tokens not None):
     return keys
 
 
-cdef void clear(Candidate* candidate, uint32_t token) noexcept:
+cdef inline void clear(Candidate* candidate, uint32_t token) noexcept:
     cdef int trait
     candidate.token, candidate.order = token, 0
     for trait in range(TRAITS):
         candidate.traits[trait] = 0
 
 
-cdef Candidate* candidate_for(Forecast* forecast, uint32_t token) noexcept:
+cdef inline Candidate* candidate_for(Forecast* forecast, uint32_t token) noexcept:
     """Finds or adds the candidate for `token`.
 
     If the forecast is full, this returns `other` as scratch space, which `predict` later clears.
     """
-    cdef int index
-    for index in range(forecast.size):
-        if forecast.candidates[index].token == token:
-            return &forecast.candidates[index]
+    cdef uint8_t at = token * <uint32_t>0x9E3779B1 >> 24
+    while forecast.places[at]:
+        if forecast.candidates[forecast.places[at] - 1].token == token:
+            return &forecast.candidates[forecast.places[at] - 1]
+        at += 1
     if forecast.size == MAX_CANDIDATES:
         clear(&forecast.other, token)
         return &forecast.other
     forecast.size += 1
+    forecast.places[at] = forecast.size
     clear(&forecast.candidates[forecast.size - 1], token)
     return &forecast.candidates[forecast.size - 1]
 
@@ -211,7 +220,7 @@ cdef int add_primed(Forecast* forecast, Table table, const Context* context) noe
     cdef float share, level
     cdef int at, place, size = 0, length = 0
     while length < min(context.length, PRIMED_LENGTHS):
-        slot = table.find(recycling_key(context, length + 1))
+        slot = find(table, recycling_key(context, length + 1))
         if slot == NULL:
             break
         share = slot.visits / (slot.visits + (1.5 if length else 0.5))
@@ -233,21 +242,21 @@ cdef int add_primed(Forecast* forecast, Table table, const Context* context) noe
     return length
 
 
-cdef float odds(const Candidate* candidate, const float* weights) noexcept:
+cdef inline float score_of(const Candidate* candidate, const float* weights) noexcept:
     cdef float score = 0
     cdef int trait
     for trait in range(TRAITS):
         score += weights[candidate.traits[trait]]
-    return expf(max(-30, min(score, 30)))
+    return score
 
 
 cdef void set_chances(Forecast* forecast, const float* weights) noexcept:
-    cdef float total = odds(&forecast.other, weights)
+    cdef float scores[MAX_CANDIDATES + 4]
     cdef int index
-    forecast.other.chance = total
     for index in range(forecast.size):
-        forecast.candidates[index].chance = odds(&forecast.candidates[index], weights)
-        total += forecast.candidates[index].chance
+        scores[index] = score_of(&forecast.candidates[index], weights)
+    scores[forecast.size] = score_of(&forecast.other, weights)
+    softmax(scores, forecast.size + 1)
     for index in range(forecast.size):
-        forecast.candidates[index].chance /= total
-    forecast.other.chance /= total
+        forecast.candidates[index].chance = scores[index]
+    forecast.other.chance = scores[forecast.size]

@@ -5,7 +5,7 @@
 from libc.stdint cimport uint32_t, uint64_t
 
 from treespec.drafters._context cimport SKIPPED_SUFFIX, SUFFIX, Context, first_key, longer_key
-from treespec.drafters._table cimport FOLLOWERS, Slot, Table
+from treespec.drafters._table cimport FOLLOWERS, Slot, Table, claim, find, prefetch
 
 
 cdef enum:
@@ -25,6 +25,17 @@ cdef inline uint64_t skipping_key(const Context* context) noexcept:
     return longer_key(first_key(SKIPPED_SUFFIX), context, 1, 4)
 
 
+cdef inline void prefetch_suffixes(Table table, const Context* context, int orders) noexcept:
+    cdef uint64_t key = first_key(SUFFIX)
+    cdef int order
+    for order in range(orders):
+        if suffix_length(order + 1) <= context.length:
+            key = longer_key(key, context, suffix_length(order), suffix_length(order + 1))
+            prefetch(table, key)
+    if context.length >= 4:
+        prefetch(table, skipping_key(context))
+
+
 cdef inline int find_suffixes(
     Table table, Table primed, const Context* context, const Slot** slots
 ) noexcept:
@@ -36,9 +47,9 @@ cdef inline int find_suffixes(
     cdef int order = 0
     while order < ORDERS and suffix_length(order + 1) <= context.length:
         key = longer_key(key, context, suffix_length(order), suffix_length(order + 1))
-        slots[order + 1] = table.find(key)
+        slots[order + 1] = find(table, key)
         if slots[order + 1] == NULL and primed is not None:
-            slots[order + 1] = primed.find(key)
+            slots[order + 1] = find(primed, key)
         if slots[order + 1] == NULL:
             break
         order += 1
@@ -70,10 +81,11 @@ cdef inline int remember_follower(
 ) except -1:
     cdef uint64_t key = first_key(SUFFIX)
     cdef int order
+    prefetch_suffixes(table, context, ORDERS)
     for order in range(1, ORDERS + 1):
         if suffix_length(order) <= context.length:
             key = longer_key(key, context, suffix_length(order - 1), suffix_length(order))
-            count_follower(table.claim(key, request), token, generated)
+            count_follower(claim(table, key, request), token, generated)
     if context.length >= 4:
-        count_follower(table.claim(skipping_key(context), request), token, generated)
+        count_follower(claim(table, skipping_key(context), request), token, generated)
     return 0

@@ -14,7 +14,6 @@ SLOT = np.dtype([
 
 
 cdef enum:
-    PROBES = 8  # a key is stored within this many slots of the one that it hashes to
     FIRST_CAPACITY = 8192
 
 
@@ -24,19 +23,19 @@ cdef class Table:
         # The full table gets two thirds of `max_bytes`. During the last doubling, the old slots
         # take the remaining third.
         self.max_capacity = max(
-            1, min(max_bytes // 3 * 2 // <int64_t>sizeof(Slot) - PROBES, 1LL << 31))
+            1, min(max_bytes // 3 * 2 // <int64_t>(sizeof(Slot) + 1) - PROBES - 1, 1LL << 31))
         self.grow()
 
     def __dealloc__(self):
-        free(self.slots)
+        free(self.memory)
 
     @property
     def nbytes(self):
-        return (self.capacity + PROBES) * sizeof(Slot)
+        return bytes_for(self.capacity)
 
     def used_slots(self):
         """A copy of the occupied slots, as an array of dtype `SLOT`."""
-        slots = np.frombuffer((<char*>self.slots)[:self.nbytes], SLOT)
+        slots = np.frombuffer((<char*>self.slots)[:(self.capacity + PROBES) * sizeof(Slot)], SLOT)
         return slots[slots["key"] != 0]
 
     def fill(self, slots):
@@ -52,47 +51,51 @@ cdef class Table:
             memcpy(&slot, &data[index * sizeof(Slot)], sizeof(Slot))
             slot.request, slot.size = 0, min(slot.size, FOLLOWERS)
             if slot.key:
-                self.claim(slot.key, 0)[0] = slot
+                claim(self, slot.key, 0)[0] = slot
 
-    cdef Slot* slot_for(self, uint64_t key) noexcept:
-        """The key's slot, or else an empty slot, or else the oldest request's slot, to evict."""
-        cdef Slot* home = self.slots + ((key >> 32) * self.capacity >> 32)
-        cdef Slot* oldest = home + (key >> 1) % PROBES
-        cdef int probe
-        for probe in range(PROBES):
-            if home[probe].key == key or home[probe].key == 0:
-                return home + probe
-            if home[probe].request < oldest.request:
-                oldest = home + probe
-        return oldest
-
-    cdef const Slot* find(self, uint64_t key) noexcept:
-        cdef const Slot* slot = self.slot_for(key)
-        return slot if slot.key == key else NULL
-
-    cdef Slot* claim(self, uint64_t key, uint32_t request) except NULL:
+    cdef Slot* insert(self, uint64_t key) except NULL:
         if 2 * self.used > self.capacity and self.capacity < self.max_capacity:
             self.grow()
-        cdef Slot* slot = self.slot_for(key)
-        if slot.key != key:
-            self.used += slot.key == 0
-            memset(slot, 0, sizeof(Slot))
-            slot.key = key
-        slot.request = request
+        cdef Slot* slot = self.place(key)
+        self.used += slot.key == 0
+        memset(slot, 0, sizeof(Slot))
+        slot.key = key
         return slot
+
+    cdef Slot* place(self, uint64_t key) noexcept:
+        """Tags a slot for a new key: an empty one, or else the oldest request's, to evict."""
+        cdef int64_t at, home = home_of(self, key), chosen = home + (key >> 1) % PROBES
+        for at in range(home, home + PROBES):
+            if self.tags[at] == 0:
+                chosen = at
+                break
+        else:
+            for at in range(home, home + PROBES):
+                if self.slots[at].request < self.slots[chosen].request:
+                    chosen = at
+        self.tags[chosen] = tag_of(key)
+        return self.slots + chosen
 
     cdef int grow(self) except -1:
         cdef int64_t index, old_count = self.capacity + PROBES if self.slots else 0
         cdef int64_t capacity = self.max_capacity
         while capacity // 2 > max(self.capacity, FIRST_CAPACITY):
             capacity //= 2
+        cdef void* old_memory = self.memory
         cdef Slot* old = self.slots
-        cdef Slot* slots = <Slot*>calloc(capacity + PROBES, sizeof(Slot))
-        if slots == NULL:
+        cdef void* memory = calloc(bytes_for(capacity), 1)
+        if memory == NULL:
             raise MemoryError()
-        self.slots, self.capacity = slots, capacity
+        self.memory, self.capacity = memory, capacity
+        self.slots = <Slot*>(<char*>memory + -<size_t>memory % sizeof(Slot))
+        self.tags = <uint8_t*>(self.slots + capacity + PROBES)
         for index in range(old_count):
             if old[index].key:
-                self.slot_for(old[index].key)[0] = old[index]
-        free(old)
+                self.place(old[index].key)[0] = old[index]
+        free(old_memory)
         return 0
+
+
+cdef int64_t bytes_for(int64_t capacity) noexcept:
+    """One more slot's bytes let the slots start on a cache line."""
+    return (capacity + PROBES + 1) * (sizeof(Slot) + 1)

@@ -46,7 +46,7 @@ def test_the_private_names_of_transformers_are_in_one_file():
     sources = {file: file.read_text() for file in root.rglob("*.py")}
     del sources[root / "targets" / "_transformers.py"]
     everything = "".join(sources.values()) + "".join(f.read_text() for f in root.rglob("*.pyi"))
-    ours = set(re.findall(r"(?:def|class) (_\w+)|self\.(_\w+)", everything))
+    ours = set(re.findall(r"(?:def|class) (_\w+)|self\.(_\w+)|\n    (_\w+):", everything))
     others = {"_C", "_dynamo", "_forward_hooks", "_forward_pre_hooks", "_orig_mod", "_hf_hook"}
     others |= {"_buffers", "_torchdynamo_orig_callable", "_replace", "_treespec_memories"}
     others |= {"_takes_trees"}  # ours, set through vars()

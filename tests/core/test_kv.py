@@ -112,10 +112,17 @@ def test_the_batch_may_be_on_any_axis(lib, rng, layers, batch_axis, axis):
     np.testing.assert_array_equal(np.moveaxis(lib.numpy(cache), (batch_axis, axis), (0, 1)), values)
 
 
-@pytest.mark.parametrize("shape", [(3, 3, 8, 4), (3, 3, 2, 8, 4), (3, 2, 3, 2, 8, 4)])
-def test_a_batch_axis_that_is_in_doubt_is_never_guessed_in_silence(lib, rng, shape):
+@pytest.mark.parametrize("shape", [(3, 3, 2, 8, 4), (3, 2, 3, 2, 8, 4)])
+def test_a_stack_of_layers_whose_batch_axis_is_in_doubt_is_refused(lib, rng, shape):
+    cache = lib.array(values := rng.random(shape))
+    with pytest.raises(ValueError, match="has that size too: pass batch_axis"):
+        compact_kv(cache, random_paths(lib, rng, 3, 7)[1], 0)
+    assert lib.list(cache) == values.tolist()
+
+
+def test_as_many_heads_as_requests_is_never_guessed_in_silence(lib, rng):
     _, accepted = random_paths(lib, rng, 3, 7)
-    values = rng.random(shape)
+    values = rng.random((3, 3, 8, 4))
     guessed, told = [lib.array(values), lib.array(values)], lib.array(values)
     with pytest.warns(RuntimeWarning, match="has that size too: pass batch_axis") as caught:
         compact_kv(guessed, accepted, 0)

@@ -105,7 +105,8 @@ def compact_kv(cache, accepted, past, *, axis=-2, batch_axis=None):
     Afterwards it holds ``past + accepted.counts`` tokens.
 
     With a batched `accepted`, the requests lie along `batch_axis`: 1 for ``[layers, B, ...]``. By
-    default that is axis 0, with a warning if another axis could be the batch too.
+    default that is axis 0. If another axis could be the batch too, a cache of more than four axes
+    is refused, and any other gets a warning.
     """
     cdef Accepted checked = as_accepted(accepted, "accepted")
     cdef ts_compact_job job
@@ -180,6 +181,8 @@ cdef int compact(
                 owners[index] = view_stored(owners[index], "cache", &v)
                 take_for_writing(owners[index], &v, "cache")
                 describe(&caches[index], &v, accepted, axes)
+                if may_warn and warn_of_other_batch_axis(&v, axes):
+                    may_warn = False
                 span = caches[index].span
                 if overlaps_block(accepted, span) or overlap(span, indices):
                     raise ValueError("cache must not share memory with the other arguments")
@@ -187,8 +190,6 @@ cdef int compact(
                 if count > 1:
                     error.args = (f"{error} (array {index} of {count})",)
                 raise
-            if may_warn and warn_of_other_batch_axis(&v, axes):
-                may_warn = False
             slots, digest = min(slots, caches[index].layout.slots), hash_layout(digest, &v)
         skip_duplicates(caches, count)
         if count > 1 and known_disjoint[digest % KNOWN_SETS] != digest:
@@ -219,14 +220,18 @@ cdef bint warn_of_other_batch_axis(const View* v, Axes axes) except -1:
     """Warns, and returns True, if an axis other than the first could hold the requests.
 
     Shapes cannot tell ``[B, heads, ...]`` from ``[layers, B, ...]`` when the two sizes are equal.
-    The first is valid, so this cannot be an error. No cache has its requests on the last axis.
+    The first is the usual layout, so only an array with more axes than its four is refused. No
+    cache has its requests on the last axis.
     """
     cdef int other, slot_axis = find_axis(v, axes.slot)
     for other in range(1, v.ndim - 1):
         if other != slot_axis and v.shape[other] == v.shape[0]:
-            warnings.warn(
-                f"compact_kv takes axis 0 for the batch of {v.shape[0]}, but axis {other} of the "
-                "cache has that size too: pass batch_axis to say which it is", RuntimeWarning)
+            doubt = (
+                f"axis 0 of the cache may be the batch of {v.shape[0]}, but axis {other} has that "
+                "size too: pass batch_axis to say which it is")
+            if v.ndim > 4:
+                raise ValueError(doubt)
+            warnings.warn(doubt, RuntimeWarning)
             return True
     return False
 

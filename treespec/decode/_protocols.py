@@ -161,7 +161,8 @@ class Target(Protocol):
         `commit`.
         """
 
-    def commit(self, accepted: Accepted, output: Output, state: State) -> None: ...
+    def commit(self, accepted: Accepted, output: Output, state: State, moves: bool = True) -> None:
+        """Keeps the accepted rows. Unless it `moves`, they are known to be each tree's first."""
 
     def discard(self, past: Integers) -> None:
         """Erases the cache entries of a pass from which nothing was committed.

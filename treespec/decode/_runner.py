@@ -10,7 +10,6 @@ from treespec.core._accepted import Accepted
 from treespec.core._tree import Tree
 from treespec.decode import _devices
 from treespec.decode._acceptance import EveryRow, emit, walk
-from treespec.decode._chains import paths_on_host
 from treespec.decode._drafts import Drafts
 from treespec.decode._protocols import Booleans, Integers, Output, Prefill, Target
 from treespec.decode._request import Request, Rule
@@ -107,10 +106,11 @@ class Runner:
         self.watch.lap("verify")
         if (paths := self.speculator._choose(output._logits)) is None:
             return self._walk(tree, self._inspect(as_tensors, output))
-        counts = emit(self.slots.running, paths[0])
+        accepted, in_torch, moves = paths
+        counts = emit(self.slots.running, accepted)
         self.watch.lap("choose")
-        self._commit(as_tensors, paths[1], output, commits_drafts=True)
-        return Verified(paths[0], counts, output._logits, [], False)
+        self._commit(as_tensors, in_torch, output, moves=moves)
+        return Verified(accepted, counts, output._logits, [], False)
 
     def _run_on_device(
         self, tree: Tree, fields: Tensor, rows: int, key: tuple[object, ...]
@@ -128,7 +128,8 @@ class Runner:
         *arrays, failed, has_nan = _devices.download(*done.top, *path, done.has_nan)
         self.was_steady = self.workspace.graphs.was_steady
         self.watch.lap("verify")
-        top, accepted = arrays[:-3], paths_on_host(*arrays[-3:])
+        top, accepted = arrays[:-3], self.speculator._paths
+        accepted.rows[:], accepted.tokens[:], accepted.counts[:] = arrays[-3:]
         counts = every_row.emit(accepted, failed)
         self.watch.lap("choose")
         return Verified(accepted, counts, done.output._logits, top, bool(has_nan))
@@ -140,7 +141,7 @@ class Runner:
         accepted = walk(self.sampler, requests, tree, logits, self.speculator._starts)
         self.watch.lap("choose")
         on_device = accepted.to(self.slots.state.root)
-        self._commit(done.tree, on_device, done.output, commits_drafts=True)
+        self._commit(done.tree, on_device, done.output)
         return Verified(accepted, None, logits, top, bool(has_nan))
 
     def _whole_step(
@@ -187,9 +188,15 @@ class Runner:
         return Pass(tree, output, has_nan, top)
 
     def _commit(
-        self, tree: Tree, accepted: Accepted, output: Output, *, commits_drafts: bool
+        self,
+        tree: Tree,
+        accepted: Accepted,
+        output: Output,
+        *,
+        commits_drafts: bool = True,
+        moves: bool = True,
     ) -> None:
-        self.target.commit(accepted, output, self.slots.state)
+        self.target.commit(accepted, output, self.slots.state, moves)
         self.watch.lap("bookkeeping")
         if commits_drafts:
             self.drafts.commit(tree, accepted, output, self.slots.state)

@@ -120,9 +120,8 @@ class Merged(_TableDrafter):
             "",
             _storage.tokenizer_fingerprint(tokenizer),
         ):
-            raise ValueError(
-                f"{path} was made for another tokenizer than {tokenizer.name_or_path or 'this one'}"
-            )
+            name = getattr(tokenizer, "name_or_path", "") or "this one"
+            raise ValueError(f"{path} was made for another tokenizer than {name}")
         drafter = cls._from_slots(stored.slots)
         np.asarray(drafter._predictor.weights)[:], drafter._fingerprint = (
             stored.weights,

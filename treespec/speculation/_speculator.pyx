@@ -472,13 +472,14 @@ cdef class Speculator:
         return self.views.tree, self.shown.at(self.views.tree.width).tree, self.planner.size.rows
 
     def _choose(self, logits):
-        """Accepts by ``[rows, V]`` logits on the host, and returns the paths as `_plan` does trees.
+        """Accepts by ``[rows, V]`` logits on the host.
 
-        Returns None if a visited row is no distribution, or if any row has a NaN.
+        Returns the paths twice, as `_plan` does trees, and whether any of their rows must move in
+        the cache. Returns None if a visited row is no distribution, or if any row has a NaN.
         """
         cdef View v
         cdef ts_line line
-        cdef int64_t row
+        cdef int64_t slot, row
         self.check_open("accept")
         _owner = view_floats(logits, "logits", &v)
         check_device(&v, "logits", HOST)
@@ -494,7 +495,12 @@ cdef class Speculator:
             self.views.accepted,
         ).token < 0:
             return None
-        return self.views.accepted, self.shown.at(self.views.tree.width).accepted
+        cdef Accepted paths = self.views.accepted
+        cdef bint moves = False
+        for slot in range(self.batch):
+            row = paths.totals[slot] - 1
+            moves |= row > 0 and paths.planes[ROWS, slot, row] != row
+        return paths, self.shown.at(paths.width).accepted, moves
 
     cpdef bint _follow(self, int64_t slot, list tokens) except -1:
         """Writes the path that emits `tokens`. If there is none, the path is empty."""
@@ -515,7 +521,7 @@ cdef class Speculator:
 
     @property
     def _paths(self):
-        """Where `_follow` writes."""
+        """A buffer for the step's paths, which `_follow` writes to."""
         return self.views.accepted
 
     @property

@@ -116,7 +116,7 @@ class ChainTarget:
         parts = zip(*((logits, *states) for logits, states in runs), strict=True)
         return [torch.cat(each, 1) if each[1:] else each[0] for each in parts]
 
-    def commit(self, accepted: Accepted, output: Output, state: State) -> None:
+    def commit(self, accepted: Accepted, output: Output, state: State, moves: bool = True) -> None:
         """Does nothing: `discard` crops later, once the host has applied any stop string."""
 
     def discard(self, past: Integers) -> None:

@@ -169,8 +169,8 @@ class TreeTarget:
         # A graph would freeze a Python int and torch.compile would guard on it, so use a tensor.
         return state.past.max() if self.workspace.captured or self.packs else self.reported_length
 
-    def commit(self, accepted: Accepted, output: Output, state: State) -> None:
-        if accepted.width > 1:
+    def commit(self, accepted: Accepted, output: Output, state: State, moves: bool = True) -> None:
+        if moves and accepted.width > 1:
             for group in self.cache.groups:
                 group.commit(accepted, state.past)
         if output._commit_states is not None:

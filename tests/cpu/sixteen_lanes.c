@@ -18,6 +18,7 @@ CALLED Floats fmadd(Floats a, Floats b, Floats c) {
     BY_LANE(Floats, __builtin_fmaf(a[at], b[at], c[at]));
 }
 CALLED Floats maximum(Floats a, Floats b) { BY_LANE(Floats, a[at] > b[at] ? a[at] : b[at]); }
+CALLED Floats minimum(Floats a, Floats b) { BY_LANE(Floats, a[at] < b[at] ? a[at] : b[at]); }
 CALLED Floats from_float16(Halves bits) { BY_LANE(Floats, _cvtsh_ss(bits[at])); }
 CALLED Halves to_float16(Floats values) { BY_LANE(Halves, _cvtss_sh(values[at], 0)); }
 CALLED Words zero_extend(Halves bits) { BY_LANE(Words, bits[at]); }
@@ -28,6 +29,13 @@ CALLED __m256 fold_to_8(Floats values) {
     for (int at = 0; at < 8; at++) result[at] = values[at] + values[at + 8];
     return result;
 }
+CALLED Words add_dots(Words sums, Words levels, Words bytes) {
+    for (int at = 0; at < LANES; at++)
+        for (int shift = 0; shift < 32; shift += 8)
+            sums[at] += (uint8_t)(levels[at] >> shift) * (int8_t)(bytes[at] >> shift);
+    return sums;
+}
+INLINE Words whole_dots(Words sums) { return sums; }
 #ifdef MULTIPLIES_PAIRS
 /* VDPBF16PS adds the product of the upper halves first. */
 CALLED Floats fmadd_pairs(Floats a, Floats b, Floats c) {

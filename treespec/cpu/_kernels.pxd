@@ -11,7 +11,7 @@ cdef extern from "kernels.h" nogil:
         TS_RMS_NORM, TS_ROTATE, TS_ADD, TS_SCALE, TS_DIVIDE
         TS_SILU, TS_GELU, TS_GELU_TANH, TS_SIGMOID, TS_TANH
         TS_EMBED, TS_PRODUCT, TS_ROWWISE, TS_ATTEND, TS_EXPERTS, TS_CONVOLVE, TS_DELTA_RULE
-        TS_SELECT, TS_DEPTH_FIRST
+        TS_SELECT, TS_DEPTH_FIRST, TS_FOUR_BITS, TS_PANEL, TS_GROUP
 
     ctypedef void (*ts_parallel)(void (*)(void*), void*, unsigned, unsigned)
 
@@ -32,6 +32,14 @@ cdef extern from "kernels.h" nogil:
         ts_array inputs
         const ts_factor* factors
         int64_t count, rows, depth, format
+
+    ctypedef struct ts_block:
+        pass
+
+    ctypedef struct ts_packing_job:
+        ts_array weights
+        ts_block* blocks
+        int64_t count, columns, depth
 
     ctypedef struct ts_attention_job:
         ts_array query, keys, values, new_keys, new_values, tree_mask, key_mask
@@ -55,7 +63,7 @@ cdef extern from "kernels.h" nogil:
 
     ctypedef struct ts_operand:
         ts_array array
-        int64_t in_register, offset, heads, size
+        int64_t in_register, offset, heads, size, format
 
     ctypedef struct ts_step:
         int64_t kind, function, index, count
@@ -79,6 +87,7 @@ cdef extern from "kernels.h" nogil:
     ctypedef struct ts_kernels:
         const char* name
         flag (*multiply)(const ts_product_job*, ts_threads) noexcept nogil
+        flag (*pack)(const ts_packing_job*, ts_threads) noexcept nogil
         flag (*attend)(const ts_attention_job*, ts_threads) noexcept nogil
         flag (*map_rows)(const ts_rowwise_job*, ts_threads) noexcept nogil
         flag (*run_pass)(const ts_pass*, ts_threads, ts_scratch*) noexcept nogil
@@ -95,6 +104,7 @@ cdef bint describe(object tensor, View* v) except -1
 cdef bint describe_any(object array, View* v) except -1
 cdef bint has_unit_stride(const View* v) noexcept
 cdef bint is_float(const View* v) noexcept
+cdef ts_array as_array(const View* v, int axes) noexcept
 cdef int64_t count_rows(const View* v) noexcept
 cdef int check_memory(bint has_memory) except -1
 cdef const int64_t* int64_data(object integers, int64_t count) except? NULL

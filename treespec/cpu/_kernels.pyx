@@ -1,4 +1,4 @@
-# distutils: sources = treespec/cpu/avx2.c treespec/cpu/avx512.c treespec/cpu/avx512_bf16.c
+# distutils:sources=[treespec/cpu/avx2.c,treespec/cpu/avx512.c,treespec/cpu/avx512_vnni.c,treespec/cpu/avx512_bf16.c]
 # distutils: libraries = m
 """Runs the kernels of ``kernels.h`` on torch tensors, without autograd.
 

@@ -3,6 +3,8 @@ from typing import Any, final
 
 from torch import Tensor
 
+from treespec.cpu._four_bits import FourBits
+
 class Unsupported(ValueError): ...
 
 @final
@@ -19,7 +21,7 @@ class Program:
     def embed(self, table: Tensor, out: Hashable) -> Value: ...
     def given(self, example: Tensor, name: Hashable) -> Value: ...
     def multiply(
-        self, x: Value, layers: list[tuple[Tensor, Tensor | None, Hashable]]
+        self, x: Value, layers: list[tuple[Tensor | FourBits, Tensor | None, Hashable]]
     ) -> list[Value]: ...
     def normalise(
         self, x: Value, weight: Tensor, epsilon: float, offset: float, out: Hashable
@@ -43,8 +45,8 @@ class Program:
         self,
         x: Value,
         logits: Value,
-        gate_up: Tensor,
-        down: Tensor,
+        gate_up: Tensor | FourBits,
+        down: Tensor | FourBits,
         function: int,
         count: int,
         renormalises: bool,

@@ -11,6 +11,7 @@ from libc.string cimport memcmp, memset
 
 from treespec.core._arrays cimport View, shape_of
 from treespec.core._jobs cimport TS_FLOAT32, ts_array
+from treespec.cpu._four_bits cimport FourBits
 from treespec.cpu._kernels cimport (
     TS_ADD,
     TS_ATTEND,
@@ -29,6 +30,7 @@ from treespec.cpu._kernels cimport (
     TS_TANH,
     check_memory,
     count_rows,
+    dense_format,
     describe,
     describe_any,
     has_unit_stride,
@@ -132,10 +134,11 @@ cdef class Program:
     cdef dict registers  # by name: [its number, its bytes for a row]
     cdef Weight* weights
     cdef list tensors, state_shapes  # `tensors` keeps the weights alive
+    cdef list packed  # and this the matrices in 4 bits
     cdef object memory, held
 
     def __cinit__(self):
-        self.registers, self.tensors, self.state_shapes = {}, [], []
+        self.registers, self.tensors, self.packed, self.state_shapes = {}, [], [], []
         self.early_registers = INT64_MAX
 
     def __dealloc__(self):
@@ -189,8 +192,18 @@ cdef class Program:
         require(found.size == size, "a weight of the wrong size")
         return found
 
-    cdef ts_operand matrix(self, tensor, int ndim, Value x, int64_t depth, View* v) except *:
-        cdef ts_operand found = self.weight(tensor, ndim, v)
+    cdef ts_operand matrix(self, tensor, int ndim, Value x, int64_t depth) except *:
+        """It may be `FourBits`, which takes rows of any dtype."""
+        cdef View v
+        cdef ts_operand found
+        if isinstance(tensor, FourBits):
+            require(len(tensor.shape) == ndim, "a matrix of the wrong size")
+            self.packed.append(tensor)
+            found = (<FourBits>tensor).held
+            found.array.dtype = x.held.array.dtype
+        else:
+            found = self.weight(tensor, ndim, &v)
+            found.format = dense_format(v.dtype)
         require(x.held.heads == 1 and found.size == depth, "a matrix of the wrong size")
         require(found.array.dtype == x.held.array.dtype, "a matrix of another dtype than its rows")
         self.size += found.heads * found.size
@@ -224,18 +237,21 @@ cdef class Program:
 
     def multiply(self, Value x, list layers):
         """Multiplies `x` by each (weight, bias, out) in `layers`, as one job."""
-        cdef View v
+        cdef int64_t dtype = x.held.array.dtype
         cdef ts_operand weight, bias
         cdef ts_step* step
         cdef Value result
         results = []
         for tensor, bias_tensor, out in layers:
-            weight = self.matrix(tensor, 2, x, x.held.size, &v)
-            result = self.value(out, 1, weight.heads, v.dtype)
+            weight = self.matrix(tensor, 2, x, x.held.size)
+            require(
+                not results or weight.format == self.steps[self.count - 1].operands[1].format,
+                "matrices of two formats in one job")
+            result = self.value(out, 1, weight.heads, dtype)
             memset(&bias, 0, sizeof(bias))
             if bias_tensor is not None:
                 bias = self.vector(bias_tensor, weight.heads)
-                require(bias.array.dtype == v.dtype, "a bias of another dtype than its matrix")
+                require(bias.array.dtype == dtype, "a bias of another dtype than its matrix")
             step = self.add_step(TS_PRODUCT, result)
             step.operands[0], step.operands[1], step.operands[2] = x.held, weight, bias
             step.count = len(layers) - len(results)
@@ -304,13 +320,12 @@ cdef class Program:
         out,
     ):
         """The gated MLPs of each row's `count` likeliest experts, weighted by their softmax."""
-        cdef View v, w
-        cdef ts_operand first = self.matrix(gate_up, 3, x, x.held.size, &v)
-        cdef ts_operand second = self.matrix(down, 3, x, first.heads // 2, &w)
+        cdef ts_operand first = self.matrix(gate_up, 3, x, x.held.size)
+        cdef ts_operand second = self.matrix(down, 3, x, first.heads // 2)
         require(
-            0 < count <= v.shape[0] == w.shape[0] == logits.held.size and logits.held.heads == 1
-            and first.heads % 2 == 0 and second.heads == x.held.size
-            and logits.held.array.dtype == v.dtype and TS_SILU <= function <= TS_TANH,
+            0 < count <= gate_up.shape[0] == down.shape[0] == logits.held.size
+            and logits.held.heads == 1 and first.heads % 2 == 0 and second.heads == x.held.size
+            and logits.held.array.dtype == x.held.array.dtype and TS_SILU <= function <= TS_TANH,
             "experts that do not fit together")
         cdef Value result = self.like(x, out)
         cdef ts_step* step = self.add_step(TS_EXPERTS, result)

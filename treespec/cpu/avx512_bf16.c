@@ -1,6 +1,7 @@
 /* The kernels for AVX-512 with BF16, whose dot-product instruction multiplies pairs of bfloat16. */
 #ifdef __x86_64__
-#define TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512bf16,fma,f16c")))
+#define TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vnni,avx512bf16,fma,f16c")))
+#define HAS_VNNI
 #include "avx512.h"
 
 #define MULTIPLIES_PAIRS

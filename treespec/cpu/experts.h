@@ -23,7 +23,7 @@ TARGET static void multiply_experts(Team *team, ts_operand matrices, const int64
                                     char *outputs, const ts_step *upcoming) {
     const int64_t dtype = matrices.array.dtype;
     ts_product_job job = {{inputs, {matrices.size * bytes_of(dtype)}, dtype}, factors, 0,
-                          ends[experts - 1], matrices.size, dense_format(dtype)};
+                          ends[experts - 1], matrices.size, matrices.format};
     for (int64_t at = 0, first = 0; at < experts; first = ends[at++])
         if (ends[at] > first)
             factors[job.count++] = (ts_factor){line_at(matrices.array, at, 0, 0), 0, outputs,

@@ -30,9 +30,22 @@ static inline void ts_free_scratch(ts_scratch *scratch) {
     for (int use = 0; use < TS_USES; use++) free(scratch->blocks[use]);
 }
 
-/* How a matrix of weights is stored. The first three are [columns][depth], and the last is
- * [depth][columns] in the inputs' dtype, as GPT-2 stores it. */
-enum { TS_DENSE_FLOAT16, TS_DENSE_BFLOAT16, TS_DENSE_FLOAT32, TS_DEPTH_FIRST, TS_FORMATS };
+/* How a matrix of weights is stored. The first three are [columns][depth]. The next is
+ * [depth][columns] in the inputs' dtype, as GPT-2 stores it. The last is made of `ts_block`s. */
+enum {
+    TS_DENSE_FLOAT16, TS_DENSE_BFLOAT16, TS_DENSE_FLOAT32, TS_DEPTH_FIRST, TS_FOUR_BITS, TS_FORMATS
+};
+
+/* A matrix in 4 bits is padded to [columns / TS_PANEL][depth / TS_GROUP] blocks, in which a weight
+ * is step * (level - zero). The step and the zero share 16 bits, so a weight takes 4.5 in all. */
+enum { TS_PANEL = 16, TS_GROUP = 32 };
+typedef struct {
+    /* A word has 8 levels: the first four in its bytes' low halves, and the rest in the high. */
+    uint32_t levels[TS_GROUP / 8][TS_PANEL];
+    /* A code is the step as a float with 5 bits of exponent, from -24 up, and 11 of fraction. Its
+     * lowest 6 bits, which barely matter to the step, are also the zero, in quarters. */
+    uint16_t codes[TS_PANEL];
+} ts_block;
 
 static inline int64_t dense_format(int64_t dtype) { return TS_DENSE_FLOAT16 + dtype - TS_FLOAT16; }
 
@@ -52,6 +65,12 @@ typedef struct {
     /* `depth` is the number of input features, and `columns` the number of output features. */
     int64_t count, rows, depth, format;
 } ts_product_job;
+
+typedef struct {
+    ts_array weights; /* [count][columns][depth] */
+    ts_block *blocks;
+    int64_t count, columns, depth;
+} ts_packing_job;
 
 /* Rows are packed request after request. Row r of a [..][heads][span][dim] array is at index
  * r / span of its first axis, and r % span of its third. */
@@ -96,6 +115,7 @@ typedef struct {
 typedef struct {
     ts_array array;
     int64_t in_register, offset, heads, size; /* Registers count from 1. */
+    int64_t format;                           /* of a matrix */
 } ts_operand;
 
 enum {
@@ -132,13 +152,14 @@ typedef struct {
 typedef struct {
     const char *name;
     bool (*multiply)(const ts_product_job *, ts_threads);
+    bool (*pack)(const ts_packing_job *, ts_threads);
     bool (*attend)(const ts_attention_job *, ts_threads);
     bool (*map_rows)(const ts_rowwise_job *, ts_threads);
     bool (*run_pass)(const ts_pass *, ts_threads, ts_scratch *);
 } ts_kernels;
 
 #ifdef __x86_64__
-extern const ts_kernels ts_avx2, ts_avx512, ts_avx512_bf16;
+extern const ts_kernels ts_avx2, ts_avx512, ts_avx512_vnni, ts_avx512_bf16;
 
 /* Returns the kernels for the `index`-th instruction set that this CPU supports, slowest first, or
  * null past the last. */
@@ -146,9 +167,11 @@ static inline const ts_kernels *ts_supported_kernels(int index) {
     const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
                         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
+    const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
     if (index == 0 && avx2) return &ts_avx2;
     if (index == 1 && avx512) return &ts_avx512;
-    if (index == 2 && avx512 && __builtin_cpu_supports("avx512bf16")) return &ts_avx512_bf16;
+    if (index == 2 && vnni) return &ts_avx512_vnni;
+    if (index == 3 && vnni && __builtin_cpu_supports("avx512bf16")) return &ts_avx512_bf16;
     return 0;
 }
 #else

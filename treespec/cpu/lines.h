@@ -63,11 +63,12 @@ INLINE void narrow(char *target, const float *source, int64_t count, int64_t dty
     memcpy(target + at * bytes, tail, (count - at) * bytes);
 }
 
+#define ROUNDER 0x1.8p23f /* Adding this leaves an integer in the low bits. */
+
 /* exp(x) for x <= 0, accurate to about one unit in the last place. It returns zero below -87, and
  * NaN for NaN. */
 INLINE Floats exp_of_negative(Floats x) {
-    const Floats rounder = splat(0x1.8p23f); /* Adding this leaves an integer in the low bits. */
-    const Floats shifted = fmadd(x, splat(0x1.715476p0f), rounder), power = shifted - rounder;
+    const Floats shifted = fmadd(x, splat(0x1.715476p0f), splat(ROUNDER)), power = shifted - ROUNDER;
     const Floats rest =
         fmadd(power, splat(-0x1.7f7d1cp-20f), fmadd(power, splat(-0x1.62e4p-1f), x));
     static const float series[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f};

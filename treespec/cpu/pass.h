@@ -26,7 +26,7 @@ TARGET static int64_t run_products(
                                   weights.array.strides[1], weights.heads, 0, rows};
     }
     const ts_product_job job = {inputs.array, factors, count, rows, inputs.size,
-                                dense_format(inputs.array.dtype)};
+                                steps->operands[1].format};
     multiply_before(&job, next_product(pass, steps + count), team);
     return count;
 }

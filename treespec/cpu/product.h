@@ -43,6 +43,11 @@ typedef struct {
     int64_t stride, line, rows, depth, dtype;
 } Product;
 
+/* The columns from each stream of a task to the next, if they come in runs of `granule`. */
+INLINE int64_t stream_spacing(int64_t columns, int64_t granule) {
+    return rounded_up(ceil_div(columns, TILE_COLUMNS), granule);
+}
+
 /* Whether this build multiplies `dtype` in pairs, without converting it to float32 first. */
 INLINE bool in_pairs(int64_t dtype) {
 #ifdef MULTIPLIES_PAIRS
@@ -161,7 +166,7 @@ INLINE void multiply_panels(
     const int64_t wide = job->rows > FEW_ROWS ? PANEL_BYTES / (job->depth * bytes) : 0;
     const int64_t panel = streams ? 1 : MAX(1, wide / NARROW_PANEL) * NARROW_PANEL;
     Tile tile = {.line = job->line, .totals_stride = totals.row};
-    tile.spacing = streams ? ceil_div(high - low, TILE_COLUMNS) : 1;
+    tile.spacing = streams ? stream_spacing(high - low, 1) : 1;
     tile.gap = tile.spacing * stride;
     tile.advance = ceil_div(fetched_in_step(dtype, streams), tiles);
     for (int64_t first = low; first < (streams ? low + tile.spacing : high); first += panel) {
@@ -231,17 +236,25 @@ TARGET static void multiply_strips(const Product *job, int64_t low, int64_t high
     else multiply_patches(TS_FLOAT32, job, low, high, totals);
 }
 
-/* For each format of weights: how it wants a row of inputs, and how it adds its products for some
- * columns to the totals. */
+#include "four_bits.h"
+
+/* For each format of weights: how it wants a row of inputs, how it adds its products for some
+ * columns to the totals, and how many columns it stores together, which no task may split. */
 static const struct {
     void (*lay_out)(float *target, const char *source, const ts_product_job *job);
     void (*multiply)(const Product *job, int64_t low, int64_t high, Matrix totals);
+    int64_t granule;
 } FORMATS[TS_FORMATS] = {
-    [TS_DENSE_FLOAT16] = {lay_out_in_steps, multiply_float16},
-    [TS_DENSE_BFLOAT16] = {lay_out_in_steps, multiply_bfloat16},
-    [TS_DENSE_FLOAT32] = {lay_out_in_steps, multiply_float32},
-    [TS_DEPTH_FIRST] = {lay_out_in_order, multiply_strips},
+    [TS_DENSE_FLOAT16] = {lay_out_in_steps, multiply_float16, 1},
+    [TS_DENSE_BFLOAT16] = {lay_out_in_steps, multiply_bfloat16, 1},
+    [TS_DENSE_FLOAT32] = {lay_out_in_steps, multiply_float32, 1},
+    [TS_DEPTH_FIRST] = {lay_out_in_order, multiply_strips, 1},
+    [TS_FOUR_BITS] = {lay_out_in_bytes, multiply_four_bits, TS_PANEL},
 };
+
+INLINE int64_t padded_columns(int64_t columns, int64_t format) {
+    return rounded_up(columns, FORMATS[format].granule);
+}
 
 TARGET static void lay_out_inputs(const void *given, int64_t row, void *scratch) {
     const Block *block = given;
@@ -288,7 +301,8 @@ TARGET static void multiply_columns(const void *given, int64_t index, void *scra
         const ts_factor factor = in_block(block, block->job->factors[at]);
         if (MAX(low, 0) < factor.columns)
             multiply_factor(block, factor, MAX(low, 0), MIN(high, factor.columns), scratch);
-        low -= factor.columns, high -= factor.columns;
+        const int64_t passed = padded_columns(factor.columns, block->job->format);
+        low -= passed, high -= passed;
     }
 }
 
@@ -299,21 +313,25 @@ INLINE double product_work(const ts_product_job *job) {
     return outputs * job->depth;
 }
 
-INLINE int64_t columns_in_task(int64_t columns, int64_t threads) {
+INLINE int64_t columns_in_task(int64_t columns, int64_t format, int64_t threads) {
     const int64_t shares = rounded_up(ceil_div(columns, TASK_COLUMNS), threads);
-    return rounded_up(ceil_div(columns, shares), NARROW_PANEL);
+    return padded_columns(rounded_up(ceil_div(columns, shares), NARROW_PANEL), format);
 }
 
 TARGET static Streams first_streams(const ts_step *products, int64_t task, int64_t threads) {
-    const int64_t count = MIN(MAX_FACTORS, products->count);
+    const int64_t count = MIN(MAX_FACTORS, products->count), format = products->operands[1].format;
     int64_t columns = 0;
-    for (int64_t at = 0; at < count; at++) columns += products[at].operands[1].heads;
-    const int64_t each = columns_in_task(columns, threads);
-    for (int64_t at = 0, low = task * each; at < count; low -= products[at++].operands[1].heads) {
+    for (int64_t at = 0; at < count; at++)
+        columns += padded_columns(products[at].operands[1].heads, format);
+    const int64_t each = columns_in_task(columns, format, threads);
+    for (int64_t at = 0, low = task * each; at < count; at++) {
         const ts_operand *weights = &products[at].operands[1];
-        if (low >= weights->heads) continue;
+        if (low >= weights->heads) {
+            low -= padded_columns(weights->heads, format);
+            continue;
+        }
         const int64_t stride = weights->array.strides[1], width = MIN(each, weights->heads - low);
-        const int64_t spacing = ceil_div(width, TILE_COLUMNS);
+        const int64_t spacing = stream_spacing(width, FORMATS[format].granule);
         /* The last stream is the shortest, and no memory need follow its last column. */
         const int64_t length = (width - 1 - (TILE_COLUMNS - 1) * spacing) * stride;
         return (Streams){products, weights->array.data + low * stride, spacing * stride,
@@ -331,9 +349,9 @@ TARGET static void multiply_before(const ts_product_job *job, const ts_step *upc
         int64_t columns = 0;
         block.rows = MIN(most, job->rows - block.first_row);
         for (int64_t at = 0; at < job->count; at++)
-            columns += in_block(&block, job->factors[at]).columns;
+            columns += padded_columns(in_block(&block, job->factors[at]).columns, job->format);
         if (!columns) continue;
-        block.task_columns = columns_in_task(columns, team->threads);
+        block.task_columns = columns_in_task(columns, job->format, team->threads);
         run_tasks(team, lay_out_inputs, &block, block.rows, 0, block.rows * job->depth);
         __atomic_store_n(&team->upcoming, upcoming, __ATOMIC_RELAXED);
         run_tasks(team, multiply_columns, &block, ceil_div(columns, block.task_columns),

@@ -8,6 +8,7 @@
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef int32_t Integers __attribute__((vector_size(4 * LANES)));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 
 INLINE int64_t ceil_div(int64_t count, int64_t size) { return (count + size - 1) / size; }

@@ -6,7 +6,7 @@ moves the buffers.
 """
 
 from collections.abc import Hashable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -235,6 +235,17 @@ class LayerGroup:
             arrays = [each.to(self.device) for each in arrays]
         starts, past, first, depths, tree_mask = arrays
         return Layout(starts, past, first, depths, tree_mask, self.key_mask, self.window)
+
+    def host_layout(self, tree: Tree, starts: Any, past: Integers, new: int) -> Layout:
+        """As `layout`, for the last `new` rows of NumPy trees, without torch's overhead.
+
+        Its arrays are partly NumPy's, so only a `Program` takes it. It knows nothing of chunks.
+        """
+        roots: Any = past - self.origins
+        depths, mask = tree.depths[:, -new:].copy(), attention_mask(tree, window=self.window)
+        return Layout(
+            starts, roots, self._first_real, depths, mask[:, -new:], self.key_mask, self.window
+        )
 
     def dense_mask(self, tree: Tree, past: Tensor, span: range, dtype: torch.dtype) -> Tensor:
         """Returns a ``[B, 1, N, len(span)]`` mask over `span`, for the model's own attention."""

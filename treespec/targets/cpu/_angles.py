@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 from treespec.decode._protocols import Integers
-from treespec.decode._rows import Rows
 from treespec.targets.cpu._building import Pass
 
 AHEAD = 64  # the tokens that a text can gain before the angles are computed again
@@ -31,9 +30,7 @@ class Angles:
         gains = (roots - self._first).tolist()
         return bool(min(gains) >= 0 and max(gains) + width <= self._span)
 
-    def of(self, roots: Integers, depths: Integers, rows: Rows) -> dict[Hashable, Any]:
-        """As `Pass.angles`, for those rows of trees with ``[B, N]`` `depths`."""
-        places = (roots + self._shifts)[:, None] + depths
-        if rows.is_packed:
-            places = rows.pack(torch.from_numpy(places)).numpy()
+    def of(self, roots: Integers, depths: Integers, rows: Any) -> dict[Hashable, Any]:
+        """As `Pass.angles`, for the rows that the index `rows` picks from ``[B, N]`` `depths`."""
+        places = ((roots + self._shifts)[:, None] + depths)[rows]
         return {name: table.take(places, 0) for name, table in self._tables.items()}

@@ -1,7 +1,8 @@
 """Writing a stock model's pass as a `Program`, from its `Family` and its modules' attributes."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from inspect import unwrap
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from transformers import activations
 
 from treespec.cpu import _kernels
+from treespec.cpu._four_bits import FourBits
 from treespec.cpu._program import Program, Unsupported, Value
 from treespec.targets import _transformers
 from treespec.targets.cpu._families import Family
@@ -39,9 +41,20 @@ class Pass:
     """
 
     def __init__(
-        self, model: Any, family: Family, layers: Sequence[int], *, embeds: bool = True
+        self,
+        model: Any,
+        family: Family,
+        layers: Sequence[int],
+        *,
+        embeds: bool = True,
+        stand_ins: Sequence[FourBits] | None = None,
     ) -> None:
-        """It gives the hidden states at `layers`. Unless it `embeds`, it is given embeddings."""
+        """It gives the hidden states at `layers`. Unless it `embeds`, it is given embeddings.
+
+        `stand_ins` take the places of the `matrices`, in their order.
+        """
+        self.matrices: list[tuple[Any, str]] = []  # each large weight's module and name
+        self._stand_ins = None if stand_ins is None else iter(stand_ins)
         self.program, self.family, self.config = Program(), family, model.config
         self._file, decoder = type(model).__module__, model.model
         self._expect(decoder, "Model")
@@ -71,16 +84,21 @@ class Pass:
         )
 
     def angles(self, positions: Tensor) -> dict[Hashable, Tensor]:
-        """The registers of cosines and sines, from the model's own rotary embedding."""
+        """The registers of cosines and sines, from the model's own rotary embedding.
+
+        A pass with stand-ins only guesses. It takes the frequencies as they are, where the model
+        would adapt them to the positions and remember that.
+        """
+        forward: Callable[..., Any] = self.rotary.forward
+        if self._stand_ins is not None:
+            forward = partial(unwrap(type(self.rotary).forward), self.rotary)
         if positions.ndim == 3 and len(positions) == 4:  # The first axis is only for the mask.
             positions = positions[1:]
         like = positions.new_empty(0, dtype=self.dtype)
         return {
             (which, kind): values.float()
             for kind in self.rotations
-            for which, values in enumerate(
-                self.rotary.forward(like, positions, *[kind] * bool(kind))
-            )
+            for which, values in enumerate(forward(like, positions, *[kind] * bool(kind)))
         }
 
     def run(
@@ -98,6 +116,15 @@ class Pass:
         need(kind.__module__ == self._file and kind.__name__.endswith(role), f"another {role}")
         need(vars(module).get("config", self.config) is self.config, "a module with its own config")
         return module
+
+    def _matrix(self, module: Any, name: str = "weight") -> Any:
+        self.matrices.append((module, name))
+        weight = getattr(module, name)
+        if self._stand_ins is None:
+            return weight
+        found = next(self._stand_ins, None)
+        need(found is not None and found.shape == weight.shape, "a stand-in of another shape")
+        return found
 
     def _note(self, index: int, hidden: Value) -> None:
         for at in (at for at, each in enumerate(self._states) if each == index):
@@ -154,7 +181,7 @@ class Pass:
         program, adapters = self.program, {out: _adapters(each) for out, each in layers.items()}
         bases = {out: getattr(each, "base_layer", each) for out, each in layers.items()}
         need({*map(type, bases.values())} == {nn.Linear}, "another linear layer")
-        products = [(each.weight, each.bias, out) for out, each in bases.items()]
+        products = [(self._matrix(each), each.bias, out) for out, each in bases.items()]
         results = dict(zip(layers, program.multiply(x, products), strict=True))
         for out, result in results.items():
             for down, up, factor in adapters[out]:
@@ -255,8 +282,8 @@ class Pass:
         return self.program.mix_experts(
             x,
             logits,
-            experts.gate_up_proj,
-            experts.down_proj,
+            self._matrix(experts, "gate_up_proj"),
+            self._matrix(experts, "down_proj"),
             _activation(experts.act_fn),
             router.top_k,
             self.family.always_renormalises or bool(router.norm_topk_prob),

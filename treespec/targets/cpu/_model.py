@@ -60,6 +60,14 @@ class CpuModel:
         self._latest = self._passes[key]
         return self._latest
 
+    def matrices(self) -> list[Tensor]:
+        """The weights that a `FourBitCopy` stands in for, as their modules have them now."""
+        # A module's `__getattr__` would take ten times as long.
+        return [
+            each._parameters[name] if name in each._parameters else getattr(each, name)
+            for each, name in self._latest.matrices
+        ]
+
     def takes(self, cache: Any) -> bool:
         """Whether a transformers cache is plain, with the dtype and the windows of the pass."""
         if type(cache) not in (DynamicCache, StaticCache) or not all(map(is_plain, cache.layers)):

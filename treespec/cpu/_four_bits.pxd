@@ -1,0 +1,7 @@
+from treespec.cpu._kernels cimport ts_operand
+
+
+cdef class FourBits:
+    cdef ts_operand held
+    cdef object memory
+    cdef readonly tuple shape

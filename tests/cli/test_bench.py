@@ -57,10 +57,15 @@ def bench(cli, folder):
 
 def test_the_table_and_the_files_hold_the_same_runs(bench, folder):
     status, out, err = bench("--save", "runs.json", "--plot", "speed.svg", "--draft-model", folder)
-    assert (status, "20/20" in err) == (0, True)
+    assert (status, "25/25" in err) == (0, True)
     runs = [_report.Run(**each) for each in json.loads(Path("runs.json").read_text())["runs"]]
     assert _report.table(runs) in out
-    assert _report.compared_sides(runs) == ["treespec", "prompt lookup", "assisted"]
+    assert _report.compared_sides(runs) == [
+        "treespec",
+        "default drafter",
+        "prompt lookup",
+        "assisted",
+    ]
     assert {(run.prompt, run.turn) for run in runs} == {
         *((name, turn) for name in ("81", "82") for turn in (1, 2)),
         ("161", 1),

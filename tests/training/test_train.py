@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shutil
+from functools import partial
 
 import filelock
 import pytest
@@ -15,12 +16,14 @@ from tests.heads.test_decoding import TINY, load_target
 from tests.heads.test_logits import decode_and_check
 from tests.hf import families, replay, tiny
 from tests.hf.tiny import BATCH
+from treespec import hf
 from treespec.drafters import Merged
-from treespec.hf import Engine, Stats, _batches, generate, load_drafter, train
-from treespec.training import _chats, _fitting, _folder
+from treespec.hf import Engine, Stats, _batches, generate, load_drafter
+from treespec.training import _chats, _fitting, _folder, _measuring
 from treespec.training._chats import Chats
 from treespec.training._student import Student
 
+train = partial(hf.train, head=True)
 TOKENIZER, SHORT = tiny.tokenizer(64), 0.1
 UNSEEN = [
     TOKENIZER.encode(each) for each in ["these", "words", "never", "came", "while", "training"]
@@ -117,7 +120,7 @@ def test_the_chats_hold_the_targets_own_states_and_logits(tmp_path):
 
 def test_the_table_alone_and_then_a_head(tmp_path):
     model = load_target()
-    train(model, TOKENIZER, tmp_path, minutes=SHORT, head=False)
+    hf.train(model, TOKENIZER, tmp_path, minutes=SHORT)  # The default on a CPU
     assert [*files(tmp_path)] == ["lookup.safetensors"]
     assert type(load_drafter(tmp_path, model)) is Merged
     engine = Engine(model, drafter=tmp_path)
@@ -131,7 +134,13 @@ def test_the_table_alone_and_then_a_head(tmp_path):
     with pytest.raises(ValueError, match="no head"):
         load_drafter(tmp_path, model, lookup=False)
     train(model, TOKENIZER, tmp_path, minutes=SHORT)
-    assert len(files(tmp_path)) == 2
+    assert len(before := files(tmp_path)) == 2
+    steps, step = [], _fitting.Fitter.step
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_fitting.Fitter, "step", lambda *given: steps.append(step(*given)))
+        hf.train(model, TOKENIZER, tmp_path, minutes=SHORT)
+    assert steps, "a folder's head is trained further by default"
+    assert files(tmp_path).keys() == before.keys()
 
 
 def test_a_head_to_start_from_keeps_its_layers_and_what_it_knows(tmp_path):
@@ -242,12 +251,39 @@ def test_a_model_that_gets_no_drafts_is_refused(tmp_path):
         train(model, TOKENIZER, tmp_path)
 
 
-def test_the_command_and_a_table_for_another_tokenizer(cli, tmp_path):  # noqa: F811
+def test_the_speed_up_is_over_the_default_on_questions_unlike_the_models_own(tmp_path, monkeypatch):
+    calls, tokenizer = [], tiny.tokenizer(64)
+
+    def noting(model, ids, stats=None, **options):
+        text = generate(model, ids, stats=stats, **options)
+        if stats is not None and "nodes" not in options:
+            calls.append((tokenizer.decode(ids[0]), "drafter" in options, text.tolist()))
+            stats.verify_seconds += 1e6 * (text.shape[1] - ids.shape[1]) / (1 + 2 * calls[-1][1])
+        return text
+
+    monkeypatch.setattr(_measuring, "generate", noting)
+    trained = hf.train(load_target(), tokenizer, tmp_path, minutes=SHORT)
+    (prompt, is_ours, text), second = calls[:2]
+    assert ("newcity" in prompt, is_ours, second) == (True, False, (prompt, True, text))
+    assert trained.speedup == pytest.approx(3, rel=0.01)
+
+
+def test_the_command_says_when_there_is_no_gain(cli, monkeypatch):  # noqa: F811
+    for each in load_target(), TOKENIZER:
+        each.save_pretrained("m")
+    monkeypatch.setattr(_measuring, "speedup", lambda *_: 0.98)
+    status, out, _ = cli("train", "m", "--out", "d", "--minutes", SHORT)
+    assert (status, "0.98x" in out, "no clear gain" in out) == (0, True, True)
+    assert "--drafter" not in out
+
+
+def test_the_command_and_a_table_for_another_tokenizer(cli, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(_measuring, "speedup", lambda *_: 1.3)
     for each in load_target(), TOKENIZER:
         each.save_pretrained("my model")
     (tmp_path / "prompts.jsonl").write_text(json.dumps({"turns": ["first", "second"]}))
     status, out, err = cli(
-        "train", "my model", "--out", "d", "--minutes", 0.5, "--prompts", "prompts.jsonl"
+        "train", "my model", "--out", "d", "--head", "--minutes", 0.5, "--prompts", "prompts.jsonl"
     )
     assert (status, "tokens a pass on held-out" in err) == (0, True)
     assert out.endswith("treespec serve 'my model' --drafter d\n")

@@ -10,7 +10,8 @@ from typing import Any
 DTYPES = ["float32", "bfloat16", "float16"]
 MODEL_HELP = "a hub name or a folder"
 DRAFTER_HELP = (
-    "a folder from `treespec train`, a head's hub name or folder, or mtp for the model's MTP layer"
+    "a folder from `treespec train`, a head's hub name or folder, mtp for the model's MTP layer, "
+    "self to always draft with its 4-bit copy, or lookup to never make that copy"
 )
 DRAFT_MODEL_HELP = "draft with this smaller model, which has the same tokenizer"
 RAW_HELP = "continue the text, without the chat template"

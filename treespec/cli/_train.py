@@ -3,7 +3,7 @@
 import math
 import shlex
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from time import monotonic
 
 from treespec.cli._bench._prompts import read_prompts
@@ -17,6 +17,7 @@ from treespec.cli._models import (
 )
 
 EXIT_SECONDS = 3  # the time that Python takes to start and to exit, with torch loaded
+LEAST_GAIN = 1.05  # A smaller speed-up is within the error of so short a measurement.
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -40,7 +41,11 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="prompts for the model to answer, in any format that bench reads",
     )
     kinds = parser.add_mutually_exclusive_group()
-    kinds.add_argument("--no-head", action="store_true", help="make only the lookup table")
+    kinds.add_argument(
+        "--head",
+        action=BooleanOptionalAction,
+        help="train a head beside the lookup table (default: not on a CPU)",
+    )
     kinds.add_argument("--from", dest="start", metavar="HEAD", help="start from this EAGLE-3 head")
     add_device_arguments(parser)
 
@@ -70,7 +75,7 @@ def run(options: Namespace) -> int:
             options.out,
             prompts=found and [Prompt(each.chat, each.later_turns) for each in found],
             minutes=minutes,
-            head=not options.no_head,
+            head=options.head,
             start_from=options.start,
         )
     except (KeyboardInterrupt, OSError):
@@ -79,9 +84,12 @@ def run(options: Namespace) -> int:
             file=sys.stderr,
         )
         raise
-    print(
-        f"On held-out chats: {trained.tokens_per_pass:.2f} tokens a pass at {NODES} nodes, and "
-        f"{trained.speedup:.2f}x the speed without drafts. To use it:"
-    )
+    asked = "open chat" if found is None else "held-out prompts"
+    print(f"On held-out chats: {trained.tokens_per_pass:.2f} tokens a pass at {NODES} nodes.")
+    print(f"On {asked}: {trained.speedup:.2f}x the speed of the default drafter.")
+    if trained.speedup < LEAST_GAIN:
+        print("That is no clear gain, so on this machine use the default, which needs no folder.")
+        return 0
+    print("To use it:")
     print(" ", shlex.join(["treespec", "serve", options.model, "--drafter", options.out]))
     return 0

@@ -18,7 +18,8 @@ cdef extern from "treespec/detail/jobs.h" nogil:
         int64_t dtype
 
     ctypedef struct ts_line:
-        pass
+        const char* data
+        int64_t stride, dtype, size
 
     ctypedef struct ts_value:
         const char* data

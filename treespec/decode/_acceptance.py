@@ -247,7 +247,8 @@ def _noise(requests: list[Request], group: Group | None, vocabulary: int) -> Ten
     noise = torch.empty(len(requests), vocabulary, dtype=torch.float32, device=first.device)
     with no_capture:
         for its_noise, request in zip([noise] if group else noise, requests, strict=False):
-            its_noise.exponential_(generator=request.sampling.generator)
+            if request.noise is None or not request.noise.take(out=its_noise):
+                its_noise.exponential_(generator=request.sampling.generator)
     return noise
 
 

@@ -13,6 +13,7 @@ from treespec.decode._runner import Runner, Verified
 from treespec.decode._slots import Slots
 from treespec.decode._stats import Stopwatch
 from treespec.drafters._protocol import Drafter
+from treespec.drafters._source import Source
 from treespec.speculation._sizing import Sizing
 from treespec.speculation._speculator import Speculator
 
@@ -27,18 +28,19 @@ class Batch:
         slots: Slots,
         drafter: Drafter | None,
         drafts: Drafts,
+        others: list[Source],
         make_sizing: MakeSizing,
         watch: Stopwatch,
         agree: Agree | None,
     ) -> None:
-        """`drafter` works on the host, and `drafts` on the device."""
+        """`drafter` works on the host, and `drafts` on the device. `others` draft after them."""
         self.slots, self.drafts, self.agree = slots, drafts, agree
         self.watch, self.stats = watch, watch.stats
         self.sizing = make_sizing(slots.workspace.captured)
         self.speculator = Speculator._for_loop(
             slots.values,
             drafter,
-            [drafts],
+            [drafts, *others],
             self.sizing,
             slots.fail,
             like=slots.state.root if slots.workspace.device == HOST else None,
@@ -125,6 +127,7 @@ class Batch:
         stats, gains = self.stats, [len(each.tokens) - length for each, length in pairs]
         stats.passes += 1
         stats.rows += rows
+        self.speculator._count_sources(stats.sources)
         stats.tokens += (tokens := sum(gains))
         stats.drafted += tokens - len(gains) + gains.count(0)
 

@@ -24,8 +24,8 @@ class Drafts(TreeSource):
 
     is_idempotent = True  # whether `commit` may be repeated
 
-    def __init__(self, slots: Slots, account: Account | None = None) -> None:
-        super().__init__(len(slots), account or Account())
+    def __init__(self, slots: Slots, account: Account | None = None, name: str = "drafter") -> None:
+        super().__init__(len(slots), account or Account(), name)
         self.slots, self.workspace = slots, slots.workspace
         self.serve(type(self) is not Drafts)
 

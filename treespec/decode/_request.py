@@ -10,6 +10,7 @@ from torch import Tensor
 
 from treespec.decode._devices import HOST
 from treespec.decode._grammar import Grammar, forbidden
+from treespec.decode._noise import NoiseAhead
 
 
 class Rule(IntEnum):
@@ -67,6 +68,7 @@ class Request:
     grammar: Grammar | None = None
     prediction: list[int] | None = None
     top_logprobs: int | None = None  # With None, it keeps no `logprobs`.
+    noise: NoiseAhead | None = None  # set by a drafter that samples as the request will
     slot: int = -1
 
     def __repr__(self) -> str:

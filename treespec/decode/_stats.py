@@ -1,6 +1,6 @@
 """What a call did, and where its time went."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import perf_counter
 
 FIELDS = {
@@ -23,6 +23,10 @@ class Stats:
     """Tokens emitted, over all requests, without padding."""
     drafted: int = 0
     """Emitted tokens that the drafter had proposed."""
+    sources: dict[str, int] = field(default_factory=dict)
+    """For each source, the passes that it drafted for. The sources are "lookup", "self", "head",
+    "model", "prediction", "grammar", and "drafter" for one of yours.
+    """
     prefill_seconds: float = 0.0
     verify_seconds: float = 0.0
     """Time in the target's passes after the prefill, with their masks. A whole CUDA graph counts

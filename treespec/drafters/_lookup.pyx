@@ -175,7 +175,7 @@ cdef class Lookup:
                     extend(&contexts[row], tree.planes[TOKENS, slot, row], False)
                 prefetch_recycled(self.predictor.table, &contexts[row])
                 line = ts_line_at(&step.scores, slot, start + row, step.columns)
-                likeliest = likeliest_in(&line, step.columns)
+                likeliest = likeliest_in(&line)
                 for rank in range(likeliest.size if step.score_tokens.data else 0):
                     likeliest.tokens[rank] = ts_get(
                         &step.score_tokens, slot, start + row, likeliest.tokens[rank])
@@ -196,7 +196,7 @@ cdef class Lookups(Source):
     """
 
     def __init__(self, int64_t batch, Account account, int64_t pace):
-        Source.__init__(self, account)
+        Source.__init__(self, account, "lookup")
         self.lookups, self.pace = [None] * batch, pace
 
     cdef int start(self, int64_t slot, Lookup lookup, list unread) except -1:

@@ -32,10 +32,10 @@ cdef inline void prefetch_recycled(Table table, const Context* context) noexcept
         prefetch(table, recycling_key(context, length))
 
 
-cdef inline Likeliest likeliest_in(const ts_line* logits, int64_t size) noexcept:
+cdef inline Likeliest likeliest_in(const ts_line* logits) noexcept:
     cdef Likeliest found
     cdef int rank
-    found.size = min(size, FOLLOWERS)
+    found.size = min(logits.size, FOLLOWERS)
     greatest(logits, found.size, found.tokens)
     cdef float best = ts_float_at(logits, found.tokens[0])
     for rank in range(found.size):

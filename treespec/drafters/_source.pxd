@@ -62,6 +62,7 @@ cdef class Step:
 
 cdef class Source:
     cdef readonly Account account
+    cdef readonly object name
     cdef public bint is_steady
     cdef Calibration* calibrations
     cdef int index       # into `Node.places`

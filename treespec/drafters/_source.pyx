@@ -42,8 +42,8 @@ cdef class Source:
     It sets `is_steady` to False after a draft whose time was not typical.
     """
 
-    def __init__(self, Account account):
-        self.account, self.is_steady = account, True
+    def __init__(self, Account account, name):
+        self.account, self.name, self.is_steady = account, name, True
         self.calibrations = NULL if account is None else account.calibrations
 
     cdef int prepare(self, int64_t nodes, double price) except -1:

@@ -73,7 +73,7 @@ class ModelDrafts(DeviceDrafts):
     """
 
     def __init__(self, drafter: ModelDrafter, slots: Slots, account: Account | None = None) -> None:
-        super().__init__(slots, account)
+        super().__init__(slots, account, "model")
         self.model, topology, workspace = drafter._model, drafter._topology, slots.workspace
         self.draft_slots = Slots(workspace, len(slots), "draft")
         self._roofline = cache(partial(roofline_of_model, self.model))

@@ -80,7 +80,7 @@ class HeadDrafts(DeviceDrafts):
         projected: bool = False,
     ) -> None:
         """If `projected`, each `Output` holds the head's features in place of hidden states."""
-        super().__init__(slots, account)
+        super().__init__(slots, account, "head")
         shortcuts = Shortcuts(head)
         self.head: Head = shortcuts.for_trees((), attends=head.attention is not OwnAttention)
         self.project = itemgetter(0) if projected else self.head.project

@@ -13,9 +13,12 @@ from treespec.decode._graphs import warn_without_graphs
 from treespec.decode._protocols import Target
 from treespec.decode._slots import Slots
 from treespec.decode._workspace import Workspace
+from treespec.drafters._drafters import Merged, PrivateLookup
 from treespec.drafters._protocol import Drafter
+from treespec.drafters._source import Source
 from treespec.heads._draft_model import ModelDrafter, ModelDrafts
 from treespec.heads._drafting import HeadDrafts
+from treespec.heads._self_drafts import SelfDrafts
 from treespec.hf._heads import HeadDrafter
 from treespec.hf._options import Options
 from treespec.ops._backends import MissingKernelError
@@ -27,6 +30,7 @@ from treespec.targets._hooks import has_request_hooks
 from treespec.targets._models import device_of, is_on_one_device
 from treespec.targets._pricing import roofline_of_model
 from treespec.targets._records import record_of
+from treespec.targets.cpu._target import CpuTarget
 from treespec.targets.exactness._method import Method
 from treespec.targets.exactness._rounding import width_may_change_text
 
@@ -117,6 +121,29 @@ def drafters_for(
     if is_batch_drafter(drafter):
         return None, BatchDrafts(drafter, slots)
     return drafter, Drafts(slots)
+
+
+def self_drafts_for(
+    model: Any, options: Options, drafter: Any, slots: Slots, target: Target, *, is_lasting: bool
+) -> list[Source]:
+    """Returns the source by which the model drafts for itself, if the call is to have it.
+
+    By default it joins a `drafter` that is the usual lookup, where the clock shows whether it pays.
+    A target that `is_lasting` serves all of the call.
+    """
+    is_forced, timed = options.with_copy is True, is_timed(model, options, target)
+    if not (type(target) is CpuTarget and is_lasting and not options.ranks.groups):
+        if is_forced:
+            raise ValueError(
+                'drafter="self" needs a model whose whole pass runs in C on the CPU, and this '
+                f"call of a {type(model).__name__} is not one: leave the drafter out"
+            )
+        return []
+    is_default = options.with_copy is None and type(drafter) in (Merged, PrivateLookup) and timed
+    if not (is_forced or is_default):
+        return []
+    kept = record_of(model).four_bit
+    return [SelfDrafts(kept, target, slots, is_forced=is_forced, is_timed=timed)]
 
 
 def sizing_for(

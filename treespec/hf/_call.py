@@ -21,7 +21,14 @@ from treespec.decode._slots import Slots
 from treespec.decode._stats import Stopwatch
 from treespec.drafters._drafters import SuffixLookup
 from treespec.heads._memory import recall, remember
-from treespec.hf._batches import drafters_for, eager_workspace, is_timed, sizing_for, workspace_for
+from treespec.hf._batches import (
+    drafters_for,
+    eager_workspace,
+    is_timed,
+    self_drafts_for,
+    sizing_for,
+    workspace_for,
+)
 from treespec.hf._heads import HeadDrafter
 from treespec.hf._options import Options
 from treespec.targets import _transformers
@@ -150,10 +157,12 @@ class Call:
         slots = Slots(workspace, size)
         target = self._target(slots, inputs, self.length, longest)
         remembers = self.phase.is_all_trees and is_timed(model, options, target)
-        drafters = drafters_for(model, options, slots, target, remembers=remembers)
+        drafter, drafts = drafters_for(model, options, slots, target, remembers=remembers)
+        is_lasting = self.phase.is_all_trees
+        others = self_drafts_for(model, options, drafter, slots, target, is_lasting=is_lasting)
         sizing = partial(sizing_for, model, options, method, target, size, closed)
         agree = options.ranks.agree if options.ranks.groups else None
-        return Batch(target, slots, *drafters, sizing, self.watch, agree)
+        return Batch(target, slots, drafter, drafts, others, sizing, self.watch, agree)
 
     def decode(self, requests: list[Request], pad: int | None) -> Generator[None]:
         """Decodes the requests as a closed batch, and yields after each step.

@@ -44,13 +44,14 @@ def enable(model: Model, **options: Any) -> Model:
 
 
 def disable(model: Any) -> None:
-    """Undoes `enable`, and frees the buffers and graphs that calls have left with the model.
+    """Undoes `enable`, and frees the buffers, graphs and 4-bit copy that the model has kept.
 
     Calls that are already running finish with trees.
     """
     target = _model_to_switch(model)
     vars(target).pop(IS_ON, None)
     record_of(target).keeper.free()
+    record_of(target).four_bit.free()
     for name in SWITCHES:
         if isinstance(current := getattr(target, name, None), _Switch):
             if getattr(current.plain, "__func__", None) is getattr(type(target), name, ...):

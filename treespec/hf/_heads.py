@@ -32,6 +32,7 @@ from treespec.heads._loading import (
     read_table,
 )
 from treespec.heads._mtp import Mtp
+from treespec.heads._self_drafts import NamedLookup
 from treespec.speculation._sizing import MAX_TREE_WIDTH
 from treespec.targets._attention import OwnAttention
 from treespec.targets._models import Obstacle, text_config
@@ -39,6 +40,7 @@ from treespec.targets._records import record_of
 from treespec.targets._wrappers import unwrapped
 from treespec.targets.exactness._method import attention_for_drafting
 
+NAMED_LOOKUPS = {"self": True, "lookup": False}  # whether the model also drafts for itself
 _reloading = Lock()
 
 
@@ -53,8 +55,8 @@ def load_drafter(
     """Loads a drafter: a folder from `train`, a trained draft head, or a Gemma 4 assistant.
 
     A name on the Hub may be ``owner/name@revision``, and "mtp" stands for the model's own MTP
-    layers. No code from the checkpoint is run. A head or table that does not fit the model raises a
-    ValueError.
+    layers. "self" and "lookup" are as in ``drafter=``. No code from the checkpoint is run. A head
+    or table that does not fit the model raises a ValueError.
 
     `lookup` adds a second drafter's guesses to the head's trees. True uses the folder's lookup
     table if it has one, and otherwise a new `Merged`. You may also pass a drafter, or False for
@@ -71,6 +73,10 @@ def load_drafter(
     if not (has_start or isinstance(lookup, bool)):
         raise TypeError(f"lookup must be True, False or a drafter, got {lookup!r:.60}")
     name = os.fspath(name_or_folder)
+    if isinstance(name_or_folder, str) and name in NAMED_LOOKUPS:
+        if lookup is False:
+            raise ValueError(f'"{name}" always has a lookup, so lookup cannot be False')
+        return NamedLookup(None if lookup is True else lookup, NAMED_LOOKUPS[name])
     if name_or_folder == "mtp":
         return HeadDrafter(name, partial(_load_mtp, revision, subfolder), model, lookup)
     with errors_prefixed_with(name):

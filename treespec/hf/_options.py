@@ -15,7 +15,14 @@ from treespec.decode._stats import Stats
 from treespec.drafters._drafters import Merged, as_topology
 from treespec.drafters._protocol import Drafter
 from treespec.heads._draft_model import ModelDrafter
-from treespec.hf._heads import HeadDrafter, assistant_drafter, named_drafter
+from treespec.heads._self_drafts import NamedLookup
+from treespec.hf._heads import (
+    NAMED_LOOKUPS,
+    HeadDrafter,
+    assistant_drafter,
+    load_drafter,
+    named_drafter,
+)
 from treespec.hf._ranks import Ranks
 
 DRAFTER_OPTIONS = "drafter", "assistant_model", "shape"
@@ -35,6 +42,7 @@ OPTIONS = *OWN_OPTIONS, "assistant_model"  # transformers has `assistant_model` 
 @dataclass(frozen=True, kw_only=True)
 class Options:
     drafter: Any
+    with_copy: bool | None  # whether the model drafts for itself; None for where that pays
     shape: Topology | None
     nodes: int | None
     new_lookup: Callable[..., Drafter]  # makes the default drafter, from an optional shape
@@ -81,6 +89,13 @@ def read_options(
         raise TypeError(f"cuda_graph must be True, False or None, got {cuda_graph!r}")
     if not isinstance(row_hooks, bool):
         raise TypeError(f"row_hooks must be True or False, got {row_hooks!r}")
+    with_copy = None
+    if isinstance(drafter, str) and drafter in NAMED_LOOKUPS:
+        drafter = load_drafter(drafter, model)
+    if isinstance(drafter, NamedLookup) and assistant_model is None:
+        drafter, with_copy = drafter.lookup, drafter.with_copy
+    if with_copy and shape is not None:
+        raise ValueError('drafter="self" grows its own trees, so it cannot be combined with shape')
     if drafter is None and assistant_model is None:
         drafter = new_lookup(shape)
     else:
@@ -89,6 +104,7 @@ def read_options(
         nodes = as_topology(shape).width - 1
     return Options(
         drafter=drafter,
+        with_copy=with_copy,
         shape=None if shape is None else in_choice_order(as_topology(shape)),
         nodes=None if nodes is None else checked_integer(nodes, "nodes", 0, MAX_PATHS),
         new_lookup=new_lookup,

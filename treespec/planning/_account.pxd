@@ -17,6 +17,7 @@ cdef enum:
 cdef struct Balance:
     double gains, doubts  # decaying totals over the source's drafts
     double cost           # the usual time of a draft
+    double pass_cost      # for a draft of several passes: the time of one, or 0 if unknown
     double rate           # the tokens for each unit of time in the steps that it drafted for
     double saved          # the time that it may spend on a trial; below 0 after losses
     int64_t drafts

@@ -7,6 +7,7 @@ Otherwise it saves up an allowance, and drafts on trial when that covers a draft
 
 cimport cython
 from libc.stdint cimport int64_t
+from libc.string cimport memset
 
 cdef double ALLOWANCE = 0.01  # the share of the time that a source may waste
 cdef double RESERVED = 0.05   # the share of its profits that it saves too
@@ -22,6 +23,11 @@ cdef class Account:
     def __reduce__(self):
         """A copy starts afresh, since it may be for another model or machine."""
         return Account, ()
+
+    def clear(self):
+        memset(self.calibrations, 0, sizeof(self.calibrations))
+        memset(self.balances, 0, sizeof(self.balances))
+        self.last_cost = 0
 
     cdef Balance* balance(self, int64_t requests) noexcept:
         cdef int index = 0

@@ -11,6 +11,8 @@ from treespec.core._jobs cimport (
     TS_INT64,
     threads_for,
     ts_accept_job,
+    ts_array,
+    ts_line,
     ts_release_gil,
     ts_restore_gil,
     ts_sample_job,
@@ -52,6 +54,29 @@ cdef class Choosing:
         (<double*>&self.words[TOP_P, slot])[0] = top_p
         (<double*>&self.words[MIN_P, slot])[0] = min_p
 
+    cdef Filters filters(self, int64_t slot) noexcept:
+        return Filters(
+            (<double*>&self.words[TEMPERATURE, slot])[0], (<double*>&self.words[TOP_P, slot])[0],
+            (<double*>&self.words[MIN_P, slot])[0], self.words[TOP_K, slot])
+
+    cdef void describe(self, ts_sample_job* job, int64_t vocabulary) noexcept:
+        job.walk.vocabulary, job.draft = vocabulary, null_array()
+        job.seed = each(&self.words[SEED, 0], TS_INT64)
+        job.top_k = each(&self.words[TOP_K, 0], TS_INT64)
+        job.temperature = each(&self.words[TEMPERATURE, 0], TS_FLOAT64)
+        job.top_p = each(&self.words[TOP_P, 0], TS_FLOAT64)
+        job.min_p = each(&self.words[MIN_P, 0], TS_FLOAT64)
+
+    cdef int64_t draw(self, int64_t slot, int64_t position, const ts_line* logits) noexcept:
+        """The token that the slot would sample after the one at `position`, or below 0 for none."""
+        cdef ts_sample_job job
+        if logits.size > max_vocabulary():
+            return -1
+        self.describe(&job, logits.size)
+        job.walk.target = ts_array(<char*>logits.data, [0, 0, logits.stride], logits.dtype)
+        job.position = ts_value(NULL, 0, 0, position, 0)
+        return sample_token(&job, slot, 0, 0)
+
     cdef bint is_greedy(self, const int64_t* limits) noexcept:
         cdef int64_t slot
         for slot in range(self.words.shape[1]):
@@ -74,16 +99,11 @@ cdef class Choosing:
         cdef int64_t* rows
         cdef int64_t* emitted
         job.walk.target = indexed(logits, tree.batch if logits.ndim == 3 else UNBATCHED)
-        job.walk.vocabulary, job.draft = logits.shape[logits.ndim - 1], null_array()
+        self.describe(&job, logits.shape[logits.ndim - 1])
         if job.walk.vocabulary > max_vocabulary():
             raise ValueError(
                 f"logits may have at most {max_vocabulary()} tokens, got {job.walk.vocabulary}")
         job.position = each(positions, TS_INT64)
-        job.seed = each(&self.words[SEED, 0], TS_INT64)
-        job.top_k = each(&self.words[TOP_K, 0], TS_INT64)
-        job.temperature = each(&self.words[TEMPERATURE, 0], TS_FLOAT64)
-        job.top_p = each(&self.words[TOP_P, 0], TS_FLOAT64)
-        job.min_p = each(&self.words[MIN_P, 0], TS_FLOAT64)
         state = ts_release_gil(<double>tree.requests * job.walk.vocabulary)
         for slot in range(tree.requests):
             rows, emitted = &out.planes[ROWS, slot, 0], &out.planes[EMITTED, slot, 0]

@@ -61,8 +61,8 @@ cdef class Prediction:
 
 
 cdef class KnownText(Source):
-    def __init__(self, int64_t batch, Account account):
-        Source.__init__(self, account)
+    def __init__(self, int64_t batch, Account account, name):
+        Source.__init__(self, account, name)
         self.texts = [None] * batch
 
     cdef int start(self, int64_t slot, text) except -1:
@@ -109,7 +109,7 @@ cdef class Grammars(KnownText):
     """
 
     def __init__(self, int64_t batch, Account account):
-        KnownText.__init__(self, batch, account)
+        KnownText.__init__(self, batch, account, "grammar")
         self.is_strict = True
 
     cdef int guess(self, int64_t slot, Growth* growth) except -1:

@@ -5,6 +5,7 @@ from treespec.drafters._candidates cimport Candidates
 from treespec.drafters._lookup cimport Lookups
 from treespec.drafters._source cimport MAX_SOURCES, Source, Step
 from treespec.planning._account cimport Baseline
+from treespec.speculation._refiner cimport Refiner
 from treespec.speculation._sizing cimport Size, Sizing
 
 
@@ -32,6 +33,7 @@ cdef class Planner:
 
     cdef int plan(self, const int64_t* roots, const int64_t* depths, bint may_draft) except -1
     cdef int consult(self, Source source, double drafting) except -1
+    cdef int refine(self, Refiner refiner, double drafting) except -1
     cdef int grow(self, double drafting, bint may_draft) except -1
     cdef int learn(self, Step step, Source excepted) except -1
     cdef bint settle(self, double seconds, agree) except -1

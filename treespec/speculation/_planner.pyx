@@ -7,22 +7,28 @@ from treespec.core._accepted cimport EMITTED
 from treespec.drafters._candidates cimport Candidates
 from treespec.drafters._lookup cimport Lookups
 from treespec.drafters._source cimport MAX_SOURCES, Source, Step
-from treespec.planning._account cimport Baseline
+from treespec.planning._account cimport Balance, Baseline
 from treespec.planning._curve cimport MeasuredCurve
+from treespec.speculation._refiner cimport Refiner
 
 from time import perf_counter
 
 # A draft is credited with the tokens that its tree promised, which vary little, and with this much
 # of the surprise. That keeps a source honest while its calibration is still wrong.
 cdef double SURPRISE = 0.5
+cdef double FIRST_PASS_COST = 0.35  # a `Refiner`'s, in plain steps, until it is measured
+cdef double LEAST_GAIN = 0.3  # the tokens that its pass must promise, whatever it costs
 
 
 @cython.final
 cdef class Planner:
-    def __cinit__(self, int64_t batch, Lookups lookups, list drafters, list known):
+    def __cinit__(self, int64_t batch, Lookups lookups, list drafters, list known, Source padding):
         """`drafters` draft if it pays, each judged against those before it. `known` always do."""
-        self.lookups, self.drafters, self.known = lookups, [lookups, *drafters], known
-        self.candidates = Candidates(batch, self.drafters + known)
+        self.lookups, self.drafters, self.known = lookups, [lookups, *drafters], [*known, padding]
+        # A later source's guesses overrule an earlier one's.
+        last = [each for each in drafters if isinstance(each, Refiner)]
+        first = [each for each in self.drafters if each not in last]
+        self.candidates = Candidates(batch, [*first, *known, *last, padding])
 
     cdef int plan(self, const int64_t* roots, const int64_t* depths, bint may_draft) except -1:
         """Sets `size`, and grows the candidates to it. `depths` has each slot's greatest depth."""
@@ -42,6 +48,12 @@ cdef class Planner:
             source.is_active = self.drafts[source.index].is_open = False
         for source in self.drafters:
             if not (may_draft and source.users):
+                continue
+            if isinstance(source, Refiner):
+                if not is_grown:
+                    self.grow(drafting, may_draft)
+                self.refine(source, drafting)
+                is_grown = True
                 continue
             # The lookup works while the trees grow, so its time cannot be told from known text's.
             if not is_ruled or source.account is None or (has_known and source is self.lookups):
@@ -79,6 +91,36 @@ cdef class Planner:
         if source is self.lookups:
             draft.spent = perf_counter() - began if is_timed else 0
         draft.is_open, draft.tokens, draft.time = True, self.size.tokens, self.size.time - own
+        return 0
+
+    cdef int refine(self, Refiner refiner, double drafting) except -1:
+        """As `consult`. Each pass must promise more tokens than the loop gets in its time."""
+        cdef Sizing sizing = self.sizing
+        cdef Draft* draft = &self.drafts[refiner.index]
+        cdef Balance* balance = refiner.account.balance(sizing.live)
+        cdef double began, without = self.size.tokens, least_gain = LEAST_GAIN, passes = 0
+        cdef double each = self.plain * (balance.pass_cost or FIRST_PASS_COST), row
+        if sizing.nodes < 0:
+            # Its doubt is 1, since it gains wherever the others' guesses end.
+            draft.baseline = Baseline(sizing.live, without * self.plain / self.size.time, 1)
+            if not (refiner.is_forced or refiner.account.is_due(draft.baseline)):
+                return 0
+            row = max(0, sizing.curve.time(8 * sizing.live) - self.plain) / 7
+            least_gain = max(draft.baseline.rate, balance.rate) * (each + row) / self.plain
+        began = perf_counter() if sizing.is_timed else 0
+        refiner.prepare(0, 0)
+        # The account has judged that a draft pays, so the first pass only needs something to gain.
+        while refiner.refine(self.candidates, sizing, least_gain if passes else LEAST_GAIN):
+            refiner.is_active, passes = True, passes + 1
+            self.grow(drafting + passes * each, True)
+        if not passes or sizing.nodes >= 0:
+            return 0
+        draft.is_open, draft.tokens = True, self.size.tokens
+        draft.time, draft.added = self.size.time - passes * each, self.size.tokens - without
+        draft.spent = perf_counter() - began if sizing.is_timed else passes * each
+        if refiner.is_steady:  # A stall counts for little.
+            each += (min(draft.spent / passes, 1.5 * each) - each) / 4
+            balance.pass_cost = each / self.plain
         return 0
 
     cdef int grow(self, double drafting, bint may_draft) except -1:

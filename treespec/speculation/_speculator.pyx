@@ -29,6 +29,7 @@ from treespec.speculation._buffers cimport Buffers, Views
 from treespec.speculation._choosing cimport Choosing, find_shortlist, view_shortlist
 from treespec.speculation._known_text cimport Grammars, Padding, Prediction, Predictions
 from treespec.speculation._planner cimport Planner
+from treespec.speculation._refiner cimport Refiner
 from treespec.speculation._sizing cimport Sizing
 
 from time import perf_counter
@@ -340,11 +341,15 @@ cdef class Speculator:
         self.step.starts, self._pause = self._starts, MAX_POSITION
         self.step.count_of, self.step.start_of = &self.counts[0], &self.starts[0]
         self.draftings = Draftings(state[REMAINING], on_error)
-        self.grammars, self.predictions = Grammars(batch, Account()), Predictions(batch, Account())
-        self.padding = Padding(batch, None)
+        self.grammars, self.padding = Grammars(batch, Account()), Padding(batch, None, None)
+        self.predictions = Predictions(batch, Account(), "prediction")
+        for source in sources:
+            if isinstance(source, Refiner):
+                (<Refiner>source).choosing = self.choosing
+                (<Refiner>source).positions = &self.state[POSITION, 0]
         self.planner = Planner(
             batch, Lookups(batch, Account(), pace), [self.draftings, *sources],
-            [self.grammars, self.predictions, self.padding])
+            [self.grammars, self.predictions], self.padding)
         self.planner.sizing, self.batch = sizing, batch
         return 0
 
@@ -560,6 +565,13 @@ cdef class Speculator:
                 raise ValueError("the logits and their tokens must be [rows, columns]")
             self.step.show(&values, NULL if top_tokens is None else &tokens)
         self.learn(paths, logits)
+
+    def _count_sources(self, dict counts not None):
+        """Adds 1 to the entry of each source that drafted for the last step."""
+        cdef Source source
+        for source in self.planner.candidates.sources:
+            if source.is_active and source.name is not None:
+                counts[source.name] = counts.get(source.name, 0) + 1
 
     def _settle(self, double seconds, agree=None):
         """See `Planner.settle`."""

@@ -18,8 +18,8 @@ cdef enum:
 cdef class TreeSource(Source):
     """Under each parent, a drafter's weight in the mean is the chance of its best guess there."""
 
-    def __init__(self, int64_t batch, Account account):
-        Source.__init__(self, account)
+    def __init__(self, int64_t batch, Account account, name="drafter"):
+        Source.__init__(self, account, name)
         self.batch, self.links = batch, np.empty((batch, 0, 2), np.uint16)
         self.users, self.has_rows = 1, account is not None
 

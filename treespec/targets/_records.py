@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 from treespec.decode._keeping import Keeper
 from treespec.planning._account import Account
 from treespec.planning._curve import MeasuredCurve
+from treespec.targets.cpu._kept_copy import KeptCopy
 
 
 @dataclass
@@ -28,6 +29,8 @@ class Record:
     cached_head: tuple[Any, Any] | None = None
     # The buffers and CUDA graphs of earlier calls.
     keeper: Keeper = field(default_factory=Keeper)
+    # The 4-bit copy by which the model drafts for itself on a CPU.
+    four_bit: KeptCopy = field(default_factory=KeptCopy)
 
 
 _records: WeakKeyDictionary[Any, Record] = WeakKeyDictionary()

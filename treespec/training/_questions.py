@@ -1,10 +1,12 @@
 """The prompts for the training chats: the user's own, or else questions that the model writes."""
 
+import json
 import random
 import re
 import warnings
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from itertools import count
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
@@ -95,6 +97,16 @@ class Questions:
         return first or [self._invented_script() for _ in range(held_out)], self._endless(
             prompts[taken:]
         )
+
+    def unseen(self) -> list[list[int]]:
+        """Returns the open questions of `treespec bench`, or none if the user gave prompts.
+
+        The model's own questions resemble each other, so held-out ones would flatter a drafter.
+        """
+        lines = Path(__file__).with_name("prompts.jsonl").read_text("utf-8").splitlines()
+        texts = [each["prompt"] for each in map(json.loads, lines) if each["category"] == "chat"]
+        encoded = (self._encode([{"role": "user", "content": each}]) for each in texts)
+        return [] if self._prompts else list(filter(self._fits, encoded))
 
     def _endless(self, prompts: list[Prompt]) -> Iterator[Script]:
         for _ in count():

@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from treespec.drafters._storage import check_tokenizer
 from treespec.hf._heads import load_drafter
+from treespec.targets._models import device_of
 from treespec.targets._records import record_of
 from treespec.targets._wrappers import unwrapped
 from treespec.targets.exactness._refusals import check_model
@@ -34,12 +35,12 @@ MEASURING_SHARE, MAX_MEASURING_SECONDS = 0.01, 20
 
 
 class Trained(NamedTuple):
-    """Both figures are from greedy decoding of held-out chats."""
+    """Both figures are from greedy decoding."""
 
     tokens_per_pass: float
-    """Tokens generated per forward pass, with trees of 15 nodes."""
+    """Tokens generated per forward pass on held-out chats, with trees of 15 nodes."""
     speedup: float
-    """The speed-up over ``nodes=0``, from the first token on."""
+    """The speed-up over the default drafter on this machine, from the first token on."""
 
 
 def train(
@@ -49,15 +50,16 @@ def train(
     *,
     prompts: Iterable[Any] | None = None,
     minutes: float = DEFAULT_MINUTES,
-    head: bool = True,
+    head: bool | None = None,
     start_from: str | os.PathLike[str] | None = None,
 ) -> Trained:
     """Trains a drafter for the model within `minutes`, and saves it for ``drafter=folder``.
 
     The model writes its own chats, or answers `prompts`, each of which is a text or a list of
-    messages. The folder gets a primed lookup table and, with `head`, an EAGLE-3 head. The head
-    starts from random weights, or from the head that `start_from` names. If the folder is from an
-    earlier run, its drafter is trained further. Returns the last measurements on held-out chats.
+    messages. The folder gets a primed lookup table and, with `head`, an EAGLE-3 head. By default a
+    model on a CPU gets no new head, which would cost more there than it gains. The head starts from
+    random weights, or from the head that `start_from` names. If the folder is from an earlier run,
+    its drafter is trained further. Returns the last measurements.
     """
     start = monotonic()
     check_model(unwrapped(model))
@@ -70,7 +72,7 @@ def train(
         raise ValueError(f"minutes must be a number above 0, got {minutes!r}")
     if model.config.is_encoder_decoder:
         raise ValueError("a drafter is trained on chats, so the model must be decoder-only")
-    if start_from is not None and not head:
+    if start_from is not None and head is not None and not head:
         raise ValueError("a head to start from was given, but no head is being trained")
     asked = None if prompts is None else read_prompts(prompts)
     with (
@@ -79,6 +81,8 @@ def train(
         opened(folder, unwrapped(model)) as drafter_folder,
     ):
         initial_head = drafter_folder.path if drafter_folder.has_head else start_from
+        if head is None:
+            head = initial_head is not None or device_of(unwrapped(model)).type != "cpu"
         student = (
             Student(unwrapped(model), initial_head and os.path.expanduser(initial_head))
             if head
@@ -117,6 +121,7 @@ class _Run:
         self.writer: Writer | None = Writer(
             model, tokenizer, prompts, layers, self.chats, self.held_out
         )
+        self.unseen = self.writer.unseen
         self.fitter = Fitter(student, self.chats) if student else None
         self.measuring_seconds = min(MAX_MEASURING_SECONDS, MEASURING_SHARE * seconds)
         self.last_save_seconds = self.writing_seconds = 0.0
@@ -137,14 +142,12 @@ class _Run:
             drafter = self.save()
             self.last_save_seconds = self._elapsed() - began
             if drafter is not None:
-                chats = [*self._held_out()]
-                rate = _measuring.tokens_per_pass(
-                    self.model, drafter, chats, self.measuring_seconds
-                )
+                prompts = [each.tokens[: each.prompt_length].tolist() for each in self._held_out()]
+                seconds = self.measuring_seconds
+                rate = _measuring.tokens_per_pass(self.model, drafter, prompts, seconds)
                 self._report(rate)
-        return Trained(
-            rate, _measuring.speedup(self.model, drafter, chats, 2 * self.measuring_seconds)
-        )
+        prompts = self.unseen or prompts
+        return Trained(rate, _measuring.speedup(self.model, drafter, prompts, 2 * seconds))
 
     def _elapsed(self) -> float:
         return monotonic() - self.start

@@ -42,6 +42,7 @@ class Writer:
     ) -> None:
         self._chats, self._held_out, self._has_states = chats, held_out, bool(layers)
         questions = self._questions = Questions(tokenizer, prompts, position_limit(model) * 3 // 4)
+        self.unseen = questions.unseen()
         self._batch = _batch_size(model, questions.longest + LONGEST_ANSWER)
         first, others = questions.split(HELD_OUT_CHATS)
         if held_out.is_complete and (not layers or len(held_out.state_bytes) == len(held_out)):

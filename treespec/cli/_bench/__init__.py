@@ -70,7 +70,8 @@ def run(options: Namespace) -> int:
 
     try:
         compare(model, tokenizer, drafting, prompts, options, runs)
-        if options.drafter and any(run.stats.get("method", "plain") != "plain" for run in runs):
+        has_chains = options.drafter not in (None, "self", "lookup")
+        if has_chains and any(run.stats.get("method", "plain") != "plain" for run in runs):
             setup["acceptance"] = acceptance(model, tokenizer, prompts, options)
         setup["complete"] = True
     finally:
@@ -110,6 +111,8 @@ def compare(
         _report.PLAIN: transformers_side(model),
         _report.OURS: treespec_side(model, **drafting),
     }
+    if drafting:
+        sides["default drafter"] = treespec_side(model)
     sides |= {name: transformers_side(model, **extra) for name, extra in theirs.items()}
     given = in_batches(prompts, options.concurrency), tokenizer, options.max_new_tokens, options.raw
     measure(sides, *given, theirs, temperature=options.temperature, ends=ends, runs=runs)

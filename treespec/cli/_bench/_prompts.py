@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from treespec.cli._files import printable, read_text
 
-BUILT_IN = Path(__file__).with_name("prompts.jsonl")
+BUILT_IN = Path(__file__).parents[2] / "training" / "prompts.jsonl"
 MAX_PROMPTS = 100_000
 MAX_VALUES = 1_000_000  # lists and objects in a file, each of which takes far more than its text
 TEXT_KEYS = "turns", "messages", "prompt", "conversations", "conversation", "question", "input"

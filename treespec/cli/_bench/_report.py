@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 PLAIN, OURS = "plain", "treespec"
-COLOURS = "#1b7f5c", "#a9b1b8", "#5b6770"
+COLOURS = "#1b7f5c", "#a9b1b8", "#5b6770", "#c9a227"
 
 
 @dataclass(frozen=True)

@@ -82,6 +82,7 @@ CASES = {
     "seeded, top-p": {"do_sample": True, "seed": 5, "top_p": 0.9},
     "torch": {"do_sample": True, "top_k": 0},
     "torch, top-p": {"do_sample": True, "temperature": 0.7, "top_p": 0.9},
+    "torch, in lockstep": {"do_sample": True, "logits_processor": [lambda _, scores: scores]},
     "a penalty": {"repetition_penalty": 1.05},
 }
 
@@ -219,7 +220,7 @@ def test_by_name_it_drafts_at_once_and_at_a_fixed_size(clock):
 
 
 def test_by_name_it_is_refused_where_it_cannot_draft():
-    with pytest.raises(ValueError, match="whole pass runs in C"):
+    with pytest.raises(ValueError, match=r"whole pass in C.*eval mode"):
         decode(tiny.model("gpt2"), drafter="self", tokens=5)
     with pytest.raises(ValueError, match="cannot be combined with shape"):
         decode(build(), drafter="self", shape=TreeShape([1]))
@@ -253,7 +254,9 @@ def test_it_stays_with_the_model_until_it_is_disabled_or_dropped(clock):
     disable(model)
     gc.collect()
     assert copy() is None
-    decode(model)
+    for _ in range(2):
+        disable(model)
+        assert decode(model)[1].sources["self"]
     copy, model = weakref.ref(record_of(model).four_bit.copy), None
     gc.collect()
     assert copy() is None

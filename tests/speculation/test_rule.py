@@ -46,9 +46,9 @@ def test_a_rested_source_comes_back_when_it_pays_again(clock):
     assert decode(spec, clock, slope, 0.8, 300)[0] > 0.7 * best_speedup(0.8, 0.3)
 
 
-def test_a_slow_first_draft_and_a_stall_are_not_held_against_a_source(clock):
+def test_slow_first_drafts_and_a_stall_are_not_held_against_a_source(clock):
     spec = running(drafter := Chains(0.8, clock, 200))
-    for drafter.time, steps in (200, 3), (0.3, 50), (200, 1), (0.3, 50):
+    for drafter.time, steps in (200, 4), (0.3, 50), (200, 1), (0.3, 50):
         widths = decode(spec, clock, slope, 0.8, steps)[1]
     assert 1 not in widths
 

@@ -12,6 +12,7 @@ import pytest
 import treespec as ts
 from tests.libraries import FLOATS
 from treespec.drafters import Draft, Merged
+from treespec.speculation import _planner
 
 V, SLOTS = 24, 160
 TABLE = 4 * np.random.default_rng(0).standard_normal((V, 3, V)).astype(np.float32)
@@ -241,7 +242,7 @@ def test_update_cuts_at_a_limit_and_an_end_token_and_frees_the_slot():
     spec.propose()
     assert spec.update([[6, 7], [6, 7], []]).tolist() == [[6, 7], [6, 7], []]
     assert not spec.busy
-    assert spec.propose().past.tolist() == [0, 0, 0]
+    assert spec.propose().past.tolist() == [5, 5, 0]  # A pass leaves the finished texts cached.
 
 
 def test_a_folder_or_file_with_a_table_is_a_drafter(tmp_path):
@@ -275,6 +276,8 @@ def test_by_default_no_request_learns_from_another():
         ({"costs": {2: 1}}, ValueError, "costs must have width 1"),
         ({"costs": [1]}, TypeError, "costs"),
         ({"costs": {1: 1, 4: 2}, "widths": [8]}, ValueError, "costs must reach"),
+        ({"costs": {1: 1, 4: 2}, "nodes": 9}, ValueError, "costs must reach"),
+        ({"drafter": "self"}, ValueError, "only for treespec.hf"),
         ({"chains": "no"}, TypeError, "chains"),
         ({"like": "cuda"}, TypeError, "like"),
     ],
@@ -349,7 +352,7 @@ def test_logits_on_the_host_are_refused_where_the_results_are_on_a_card(device):
         spec.accept(GOOD[:2])
 
 
-@pytest.mark.parametrize("method", ["start", "propose", "update"])
+@pytest.mark.parametrize("method", ["start", "propose"])
 def test_a_drafters_error_is_raised_and_the_call_can_be_repeated(method, monkeypatch):
     spec, turns, real = (
         ts.Speculator(drafter=Decoys(), nodes=8),
@@ -364,6 +367,30 @@ def test_a_drafters_error_is_raised_and_the_call_can_be_repeated(method, monkeyp
             call()
     assert next(turns) == 2
     assert spec.propose().past.tolist() == [1]
+
+
+def test_an_error_in_a_drafters_update_loses_no_token_and_harms_no_other_request(monkeypatch):
+    spec, real = ts.Speculator(2, drafter=Decoys(), nodes=8), Decoys.update
+    monkeypatch.setattr(Decoys, "update", lambda *a: real(*a) if a[0].text[0] == 2 else 1 / 0)
+    spec.add([1])
+    spec.add([2])
+    spec.propose()
+    assert spec.update([[5], [6]]).tolist() == [[5], [6]]
+    with pytest.raises(ZeroDivisionError):
+        spec.propose()
+    tree = spec.propose().tree
+    assert (tree.sizes.tolist(), tree.tokens[1, 2]) == ([1, 9], logits_after([2, 6]).argmax())
+
+
+def test_a_kept_drafter_learns_the_text_that_it_rested_through(clock, monkeypatch):
+    monkeypatch.setattr(_planner, "perf_counter", itertools.count().__next__)
+    spec = ts.Speculator(drafter=(kept := Merged()))
+    spec.add([0], limit=60)
+    for token in range(1, 61):
+        spec.propose()
+        clock.spend(1)
+        spec.update([[token]])
+    assert kept.start([50]).propose(1).tokens == [50, 51]
 
 
 def test_it_needs_numpy_alone():

@@ -207,8 +207,10 @@ cdef class Lookups(Source):
         return 0
 
     cpdef remove(self, int64_t slot):
-        self.users -= self.lookups[slot] is not None
-        self.lookups[slot] = None
+        cdef Lookup lookup = self.lookups[slot]
+        if lookup is not None:
+            self.lookups[slot], self.users = None, self.users - 1
+            lookup.catch_up(self.pace)  # Its drafter may be kept, to learn from this request.
 
     cdef int prepare(self, int64_t nodes, double price) except -1:
         for lookup in self.lookups:

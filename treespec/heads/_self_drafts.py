@@ -60,10 +60,14 @@ class SelfDrafts(Refiner):
         request = self.slots.requests[slot]
         if request is None or request.sampling.rule != Rule.TORCH:
             return None
-        if request.noise is None:
-            request.noise = NoiseAhead(request.sampling.generator, size)
-            self._with_noise[slot] = request
-        return request.noise.peek(depth).numpy()
+        # A batch in lockstep draws all its noise at once, through its first request.
+        count = 1 if request.group is None else len(request.group.input_ids)
+        first = request if count == 1 else self.slots.running[0]
+        if first.noise is None:
+            first.noise = NoiseAhead(first.sampling.generator, count * size)
+            self._with_noise[first.slot] = first
+        noise: NDArray[np.float32] = first.noise.peek(depth).numpy().reshape(count, size)
+        return noise[slot - first.slot, :]
 
     def remove(self, slot: int) -> None:
         if (request := self._with_noise.pop(slot, None)) is not None:

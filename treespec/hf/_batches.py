@@ -135,8 +135,9 @@ def self_drafts_for(
     if not (type(target) is CpuTarget and is_lasting and not options.ranks.groups):
         if is_forced:
             raise ValueError(
-                'drafter="self" needs a model whose whole pass runs in C on the CPU, and this '
-                f"call of a {type(model).__name__} is not one: leave the drafter out"
+                f'drafter="self" needs a whole pass in C, and this {type(model).__name__} '
+                "has none. It must be of a covered family, on the CPU, unquantised, in eval mode, "
+                "and without hooks or changed code"
             )
         return []
     is_default = options.with_copy is None and type(drafter) in (Merged, PrivateLookup) and timed

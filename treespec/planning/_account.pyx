@@ -12,6 +12,7 @@ from libc.string cimport memset
 cdef double ALLOWANCE = 0.01  # the share of the time that a source may waste
 cdef double RESERVED = 0.05   # the share of its profits that it saves too
 cdef double KEPT = 1 - 1.0 / 32  # of the evidence, at each step
+cdef int WARM_UPS = 3  # A source's first drafts may take far longer than a pass, as they compile.
 cdef double LEAST_DOUBT = 0.01
 cdef double MOST_DEBT = 8  # in plain steps, so that one stall cannot silence a source for good
 
@@ -37,6 +38,8 @@ cdef class Account:
 
     cdef bint is_due(self, Baseline baseline) noexcept:
         cdef Balance* balance = self.balance(baseline.requests)
+        if balance.drafts <= WARM_UPS and balance.cost > MOST_DEBT:
+            return True
         return balance.cost <= max(ALLOWANCE, balance.saved) or pays(balance, baseline)
 
     cdef double price(self, Baseline baseline) noexcept:
@@ -60,7 +63,9 @@ cdef class Account:
         balance.doubts += max(baseline.doubt, LEAST_DOUBT)
         # A draft is slow if it warms up, catches up or is interrupted, so it counts only for as
         # much as the one before it took.
-        if balance.drafts:
+        if balance.cost > MOST_DEBT and cost < balance.cost / 8:
+            balance.cost, balance.saved, balance.rate = cost, 0, 0
+        elif balance.drafts:
             balance.cost += (min(cost, self.last_cost) - balance.cost) / min(balance.drafts, 4)
             balance.gains += reserve(balance) * baseline.rate * (balance.drafts == 1)
             balance.rate += (tokens / (time + balance.cost) - balance.rate) / min(balance.drafts, 8)

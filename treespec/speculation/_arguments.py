@@ -28,6 +28,8 @@ class Proposal(NamedTuple):
 def read_drafter(drafter: Any) -> Drafter:
     if drafter is None:
         return PrivateLookup()
+    if isinstance(drafter, str) and drafter in ("self", "lookup"):
+        raise ValueError(f'"{drafter}" is a drafter only for treespec.hf: leave the drafter out')
     if isinstance(drafter, str | os.PathLike):
         is_folder = os.path.isdir(drafter)
         return Merged.load(os.path.join(drafter, TABLE_FILE) if is_folder else drafter)
@@ -60,7 +62,7 @@ def read_sizing(batch: int, nodes: Any, widths: Any, costs: Any) -> Sizing:
         curve, widest = CostCurve(batch * table.widths, table.verify), table.widths[-1]
         if widths is None:
             widths = np.union1d(table.widths, KNOTS[widest > KNOTS])
-        elif nodes is None and widths[-1] > widest:
+        elif widths[-1] > widest:
             raise ValueError(f"costs must reach the greatest width, {widths[-1]}, got {widest}")
     return Sizing(batch, curve, nodes=nodes, widths=widths, only_listed=only_listed)
 
@@ -72,6 +74,7 @@ def read_end_tokens(given: Any) -> Any:
     return [given] if isinstance(given, int | np.integer) else given
 
 
-def check_sampling(**settings: Any) -> None:
-    """Raises what `accept_sampled` would for one request."""
+def read_sampling(**settings: Any) -> list[Any]:
+    """Returns the settings as numbers, or raises what `accept_sampled` would for one request."""
     accept_sampled(Tree([0], [0]), np.zeros((1, 1), np.float32), position=0, **settings)
+    return [np.asarray(each).item() for each in settings.values()]

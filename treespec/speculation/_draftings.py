@@ -40,6 +40,8 @@ class Draftings(TreeSource):
         super().__init__(len(remaining), Account())
         self._remaining, self._on_error = remaining, on_error
         self._draftings: dict[int, Drafting] = {}
+        # If it is a list, an update's error goes there, and the request goes on without drafts.
+        self.errors: list[Exception] | None = None
         self.serve(0)
 
     def start(self, slot: int, drafting: Drafting) -> None:
@@ -67,7 +69,7 @@ class Draftings(TreeSource):
 
     def learn(self, step: Step) -> None:
         trees, paths, logits = step.tree, step.accepted, step.logits
-        for slot, drafting in self._draftings.items():
+        for slot, drafting in list(self._draftings.items()):
             if not (count := step.counts[slot]):
                 continue
             size, start = int(trees.sizes[slot]), int(step.starts[slot])
@@ -77,7 +79,11 @@ class Draftings(TreeSource):
             try:
                 drafting.update(tree, path, None if own is None else own[start : start + size])
             except Exception as error:
-                self._on_error(slot, error)
+                if self.errors is None:
+                    self._on_error(slot, error)
+                else:
+                    self.errors.append(error)
+                    self.remove(slot)
 
 
 def _read_draft(draft: Any) -> tuple[list[int], list[int], list[float]]:

@@ -35,5 +35,5 @@ cdef class Planner:
     cdef int consult(self, Source source, double drafting) except -1
     cdef int refine(self, Refiner refiner, double drafting) except -1
     cdef int grow(self, double drafting, bint may_draft) except -1
-    cdef int learn(self, Step step, Source excepted) except -1
+    cdef int learn(self, Step step) except -1
     cdef bint settle(self, double seconds, agree) except -1

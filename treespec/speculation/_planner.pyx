@@ -133,7 +133,7 @@ cdef class Planner:
             self.size = self.sizing.fill(self.candidates, may_draft)
         return 0
 
-    cdef int learn(self, Step step, Source excepted) except -1:
+    cdef int learn(self, Step step) except -1:
         cdef Source source
         cdef int64_t slot
         cdef Draft* draft = &self.drafts[self.lookups.index]
@@ -143,7 +143,7 @@ cdef class Planner:
         if is_timed:  # Others learn even while they rest, so resting would not save that time.
             draft.spent += perf_counter() - began
         for source in self.candidates.sources:
-            if source.users and source is not self.lookups and source is not excepted:
+            if source.users and source is not self.lookups:
                 source.learn(step)
         self.delivered = 0
         for slot in range(self.candidates.batch):

@@ -40,9 +40,9 @@ from treespec.core._places import NUMPY, Foreign, device_name
 from treespec.drafters._drafters import Merged, PrivateLookup
 from treespec.speculation._arguments import (
     Proposal,
-    check_sampling,
     read_drafter,
     read_end_tokens,
+    read_sampling,
     read_sizing,
 )
 from treespec.speculation._draftings import Draftings, reraise
@@ -83,6 +83,7 @@ cdef class Speculator:
     cdef bint is_open  # whether a step was proposed and not yet accepted
     cdef double proposed_at
     cdef set timed_widths
+    cdef list errors  # from drafters' updates, for `propose` to raise
     cdef public int64_t _pause  # the cache length that no path may go past
     cdef readonly object _starts
 
@@ -97,6 +98,7 @@ cdef class Speculator:
             INT64_MAX, NUMPY if like is None else place_like(like),
             read_sizing(batch, nodes, widths, costs))
         self.planner.candidates.chains = chains
+        self.errors = self.draftings.errors = []
 
     def add(
         self, text, *, limit=None, end_tokens=(), prediction=None, seed=0, temperature=0.0, top_k=0,
@@ -116,13 +118,14 @@ cdef class Speculator:
         limit = MAX_POSITION if limit is None else whole_number(limit, "limit", 1, MAX_POSITION)
         end_tokens = token_list(read_end_tokens(end_tokens), "end_tokens")
         prediction = None if prediction is None else token_list(prediction, "prediction")
-        check_sampling(seed=seed, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+        seed, temperature, top_k, top_p, min_p = read_sampling(
+            seed=seed, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
         while slot < self.batch and self.state[REMAINING, slot]:
             slot += 1
         if slot == self.batch:
             raise ValueError(f"the batch is full: each of its {self.batch} slots has a request")
         self._start(slot, text, [], end_tokens, prediction, None)
-        self.choosing.set(slot, <uint64_t>int(seed), temperature, int(top_k), top_p, min_p)
+        self.choosing.set(slot, <uint64_t>seed, temperature, top_k, top_p, min_p)
         self.state[ROOT, slot], self.state[REMAINING, slot] = text[len(text) - 1], limit
         self.state[PAST, slot] = self.state[POSITION, slot] = len(text) - 1
         return slot
@@ -156,9 +159,11 @@ cdef class Speculator:
     def propose(self):
         """Returns ``(tree, past)`` for the next pass. Both stay as they are until the next call.
 
-        A free slot has a root alone, and a `past` of 0.
+        A free slot has a root alone, after the tokens that its last request left in the cache.
         """
         self.check_ready()
+        if self.errors:
+            raise self.errors.pop(0)
         cdef Sizing sizing = self.planner.sizing
         cdef int64_t live = sizing.live
         self.plan(sizing.max_width, NULL, True)
@@ -322,7 +327,7 @@ cdef class Speculator:
         return count != found
 
     cdef int free(self, int64_t slot) except -1:
-        self.state[:, slot] = 0
+        self.state[REMAINING, slot] = 0
         self._stop(slot)
         return 0
 
@@ -388,17 +393,15 @@ cdef class Speculator:
         cdef Step step = self.step
         cdef int64_t slot, count
         step.tree, step.accepted, step.logits = self.views.tree, accepted, logits
+        for slot in range(self.batch):
+            if (count := self.counts[slot]) > 0:
+                self.state[ROOT, slot] = accepted.planes[EMITTED, slot, count - 1]
+                self.state[PAST, slot] += count
+                self.state[POSITION, slot] += count
+                self.state[REMAINING, slot] -= count
+        self.is_open = False
         try:
-            if self.draftings.users:  # First, so that the step stays open if one of them raises.
-                self.draftings.learn(step)
-            for slot in range(self.batch):
-                if (count := self.counts[slot]) > 0:
-                    self.state[ROOT, slot] = accepted.planes[EMITTED, slot, count - 1]
-                    self.state[PAST, slot] += count
-                    self.state[POSITION, slot] += count
-                    self.state[REMAINING, slot] -= count
-            self.is_open = False
-            self.planner.learn(step, self.draftings)
+            self.planner.learn(step)
         finally:
             step.logits = None
             step.show(NULL, NULL)

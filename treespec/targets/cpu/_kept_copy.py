@@ -30,7 +30,7 @@ class KeptCopy:
         if (copy := self.copy) is None or not copy.is_stale(model):
             return
         if at_once or monotonic() >= self._not_before or not copy.fits(model):
-            self.free()
+            self._drop()
 
     def make(self, model: CpuModel, tokens_left: int, *, at_once: bool = False) -> None:
         """Makes the copy if that is worth it and safe. A failure only leaves the model without."""
@@ -54,6 +54,10 @@ class KeptCopy:
             self._not_before, self._times_made = began + pause, self._times_made + 1
 
     def free(self) -> None:
+        self._drop()
+        self._times_made, self._not_before = 0, 0.0
+
+    def _drop(self) -> None:
         self.copy = None
         self.account.clear()
 

@@ -1,7 +1,7 @@
 """A call's text, cache and other inputs, advanced exactly as transformers' own loop does it."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -42,6 +42,8 @@ class PlainSteps:
         self.checked = range(UNBOUNDED)  # the lengths at which drafts are known to be exact
         # Whether passes use the `shortcuts`, and whether those may stand in for attention too.
         self.takes_shortcuts = self.attends = False
+        # If set, it gets the logits, ``[T, V]``, of each pass of a single prompt's prefill.
+        self.on_prompt_logits: Callable[[Tensor], None] | None = None
         self._outputs: Any = None  # of the last pass
 
     @cached_property
@@ -103,7 +105,7 @@ class PlainSteps:
         inputs, passes = self.inputs | _transformers.hidden_state_options(self.layers), []
 
         def run(given: dict[str, Any]) -> Any:
-            passes.append(self._hidden_states(outputs := self._forward(given)))
+            passes.append(self._hidden_states(outputs := self._read_prompt(given)))
             return outputs
 
         with SHARING.watching(self.text.device):
@@ -130,7 +132,7 @@ class PlainSteps:
             **inputs,
         )
         with SHARING.watching(self.text.device):
-            outputs = self._forward(inputs | {"return_dict": True})
+            outputs = self._read_prompt(inputs | {"return_dict": True})
         states = tuple(self._hidden_states(outputs))
         self._store_outputs(outputs)
         return Output(outputs.logits[:, -1:], states)
@@ -171,6 +173,14 @@ class PlainSteps:
         tokens = found.get(self.prefix + "input_ids")
         is_one_token = tokens is not None and tokens.shape == (batch, 1)
         return found, is_one_token and cache is not None and found.get(self.keyword) is cache
+
+    def _read_prompt(self, inputs: dict[str, Any]) -> Any:
+        if self.on_prompt_logits is None:
+            return self._forward(inputs)
+        outputs = self._forward({k: v for k, v in inputs.items() if k != "logits_to_keep"})
+        self.on_prompt_logits(outputs.logits[0])
+        outputs.logits = outputs.logits[:, -1:].clone()
+        return outputs
 
     def _forward(self, inputs: dict[str, Any]) -> Any:
         if not self.takes_shortcuts:

@@ -236,3 +236,10 @@ def test_a_call_that_trees_cannot_serve_never_drops_its_grammar():
     assert model.generate(PROMPT, **beams, prediction=[1]).shape[1] == PROMPT.shape[1] + 3
     with pytest.raises(ValueError, match="beam search"):
         model.generate(PROMPT, **beams, grammar=matcher())
+
+
+def test_a_grammar_must_end_with_the_models_eos():
+    model = tiny.build("llama")
+    with pytest.raises(ValueError, match=rf"token {END}, but eos_token_id is \[3\]"):
+        generate(model, PROMPT, max_new_tokens=2, grammar=matcher(), eos_token_id=3)
+    generate(model, PROMPT, max_new_tokens=2, grammar=matcher(), eos_token_id=[3, END])

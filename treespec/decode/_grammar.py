@@ -1,6 +1,7 @@
 """A grammar that an answer must follow, as a mask over the tokens at each point of the text."""
 
 from collections import Counter, defaultdict
+from collections.abc import Set
 from functools import cached_property
 from typing import Protocol, Self
 
@@ -68,6 +69,19 @@ class Grammar:
         # identifies a kind of position, such as the inside of a string, so these counts predict
         # what comes next at other such positions.
         self._counts_by_mask: defaultdict[int, Counter[int]] = defaultdict(Counter)
+
+    def check_ends(self, end_tokens: Set[int]) -> None:
+        """Raises if the EOS tokens, with which the grammar ends a text, would not end the request.
+
+        A matcher does not tell them, but once it has failed it allows nothing else.
+        """
+        failed = self._state.after(2**32 - 1)._matcher.compute_bitmask()
+        own = np.flatnonzero(np.unpackbits(np.frombuffer(failed, np.uint8), bitorder="little"))
+        if end_tokens and own.size and end_tokens.isdisjoint(own.tolist()):
+            raise ValueError(
+                f"grammar ends a text with token {own[0]}, but eos_token_id is "
+                f"{sorted(end_tokens)}; give llguidance's tokenizer that eos_token"
+            )
 
     def state_after(self, answer: list[int]) -> GrammarState:
         """Returns the state after `answer`, which must extend the previous call's `answer`."""

@@ -110,6 +110,8 @@ class Rules:
         shared = self._group(input_ids, rest, warpers) if together else None
         requests = []
         for row, (prompt, (prediction, grammar)) in enumerate(zip(prompts, known, strict=True)):
+            if grammar is not None:
+                grammar.check_ends(self.end_tokens)
             group = shared
             if not together and (rest or self.criteria or self._keeps_scores_or_logits()):
                 group = self._group(

@@ -18,7 +18,7 @@ test: dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile -m 'not long'
 
 # What CI has no time for.
-test-long: dev $(VENV)/long
+test-long: dev $(VENV)/long $(VENV)/clients
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m long
 	BAD_INPUTS=150 $(MAKE) sanitize
 	$(MAKE) test-oldest
@@ -43,6 +43,12 @@ $(VENV)/long: | $(BIN)/python
 	CMAKE_ARGS=-DLLAVA_BUILD=OFF $(BIN)/pip install -q --no-deps --target $@ \
 		--no-binary llama-cpp-python llama-cpp-python==0.3.38 diskcache gguf==0.19.0 \
 		jax==0.10.2 jaxlib==0.10.2 opt_einsum mlx==0.32.5 mlx-cpu==0.32.5
+
+# The server's clients, for the long tests. lm-eval gets only what its API models import.
+$(VENV)/clients: | $(BIN)/python
+	$(BIN)/pip install -q --target $@ langchain-openai==1.8.11 openai-agents==0.30.0 aiohttp \
+		more_itertools
+	$(BIN)/pip install -q --no-deps --target $@ lm-eval==0.4.13
 
 # The real SGLang on the CPU. Its wheel is for Python 3.12 and CUDA, and runs without its binaries.
 SGLANG := build/sglang

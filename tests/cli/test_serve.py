@@ -8,6 +8,8 @@ from contextlib import suppress
 
 import openai
 import pytest
+from transformers.cli.serving.model_manager import ModelLoader
+from transformers.cli.serving.utils import parse_model_id
 
 from tests.cli.servers import SCRIPT, Server
 from tests.heads.test_decoding import TINY, load_target
@@ -170,6 +172,14 @@ def test_the_drafter_learns_across_requests_only_if_asked(drafter, learns, tmp_p
     for stats in runs:
         generate(model, tiny.PROMPT, max_new_tokens=40, nodes=15, drafter=drafter, stats=stats)
     assert runs[1].passes < runs[0].passes if learns else runs[1].passes == runs[0].passes
+
+
+def test_a_gguf_file_is_loaded_as_one(tmp_path, monkeypatch):
+    (path := tmp_path / "m.gguf").touch()
+    monkeypatch.setattr(
+        ModelLoader, "load_model_and_processor", lambda _, n: (parse_model_id(n), 0)
+    )
+    assert load(str(path), "cpu", "auto", None, False)[0] == (str(tmp_path), None, "m.gguf")
 
 
 def test_bad_flags_are_refused(cli, folder):

@@ -27,14 +27,14 @@ TEMPLATE = """{% for t in tools or [] %}{{ t.function.name }}{% endfor %}\
 {% if enable_thinking %}<think>{% endif %}"""
 
 
-def tokenizer():
-    """Returns a tokenizer with a token for each byte, and the special tokens in `MARKERS`."""
+def tokenizer(markers=MARKERS, template=TEMPLATE):
+    """Returns a tokenizer with a token for each byte, and the special tokens in `markers`."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({each: at for at, each in enumerate(alphabet)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
-    backend.add_special_tokens(MARKERS)
-    return hf.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=TEMPLATE)
+    backend.add_special_tokens(markers)
+    return hf.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template)
 
 
 TOKENIZER = tokenizer()
@@ -46,8 +46,9 @@ def chat_model(family="qwen3", **settings):
     """Returns a tiny model that favours letters, so its answers encode back to the same tokens."""
     sizes = {"vocab_size": len(TOKENIZER), "eos_token_id": END, "max_position_embeddings": 4096}
     model = tiny.build(family, **sizes | settings)
-    model.lm_head.bias = torch.nn.Parameter(torch.zeros(len(TOKENIZER)))
+    model.lm_head.bias = torch.nn.Parameter(torch.zeros(model.config.vocab_size))
     model.lm_head.bias.data[LETTERS] = 20
+    model.lm_head.bias.data[TOKENIZER.encode("<think>")] = -100
     return model
 
 
@@ -108,15 +109,22 @@ def hosted(model, processor=TOKENIZER, keys=(), max_queue=128, turns=64, shares=
                 thread.join()
 
 
-def script(monkeypatch, text):
-    """Forces the model to write `text`, except in requests that have a grammar."""
-    tokens, settings = [*TOKENIZER.encode(text), END], ServedModel._settings
+def script(monkeypatch, text, tokenizer=TOKENIZER):
+    """Forces the model to write `text` and its EOS, as far as a request's grammar allows.
+
+    `text` may be a function of the query.
+    """
+    settings = ServedModel._settings
 
     def scripted(own, query, length):
-        def force(input_ids, scores):
-            return scores.index_fill(1, torch.tensor([tokens[input_ids.shape[1] - length]]), 1e4)
+        tokens = [*tokenizer.encode(text(query) if callable(text) else text), END]
 
-        is_free = query.schema is None and not query.required_tools
-        return settings(own, query, length) | ({"logits_processor": [force]} if is_free else {})
+        def force(input_ids, scores):
+            written = input_ids[0, length:].tolist()
+            if written == tokens[: len(written)] != tokens:
+                scores[0, tokens[len(written)]] += 1e4
+            return scores
+
+        return settings(own, query, length) | {"logits_processor": [force]}
 
     monkeypatch.setattr(ServedModel, "_settings", scripted)

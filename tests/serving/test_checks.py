@@ -3,13 +3,10 @@
 import json
 import threading
 from base64 import b64encode
-from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from io import BytesIO
-from pathlib import Path
 from types import SimpleNamespace
 
-import numpy as np
 import openai
 import pytest
 import torch
@@ -19,7 +16,7 @@ from PIL import Image
 from tests.hf import tiny
 from tests.serving.hosting import chat_model, hosted
 from treespec.hf._scheduler import Scheduler
-from treespec.serving import _media, _transcriptions
+from treespec.serving import _media
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 PROMPTS = {
@@ -357,56 +354,28 @@ def test_an_allowed_host_is_fetched_from_and_may_redirect_only_to_itself(
     )
 
 
-def test_sounds_and_videos_reach_their_loaders_as_the_clients_bytes(server, monkeypatch):
-    sound, video, seen = b"RIFF0000WAVE", b"0000ftypisom", []
-    render = server.processor.apply_chat_template
+def test_an_image_is_limited_at_its_size_after_the_resize(server):
+    def thin(height):
+        Image.new("1", (1, height)).save(file := BytesIO(), "png")
+        return user_message(image(as_url(file.getvalue())))
 
-    def note(messages, **_):
-        first, second = (part["url"] for part in messages[0]["content"])
-        seen.extend([first, Path(second).read_bytes(), Path(second)])
-        return render(user_message({"type": "text", "text": "a"}), tokenize=True, return_dict=True,
-                      return_tensors="pt")  # fmt: skip
+    server.accepts(messages=thin(3000))
+    error = server.refuses(messages=thin(400_000))
+    assert (error["param"], "resize" in error["message"]) == (
+        "messages[0].content[0].image_url",
+        True,
+    )
 
-    monkeypatch.setattr(server.processor, "apply_chat_template", note)
-    encoded = b64encode(sound).decode()
-    spoken = {"type": "input_audio", "input_audio": {"data": encoded, "format": "wav"}}
-    server.accepts(messages=user_message(spoken, {"type": "video_url", "video_url": as_url(video)}))
-    assert seen[:2] == [f"data:audio/wav;base64,{encoded}", video]
-    assert not seen[2].exists()
+
+def test_a_typed_placeholder_is_text_and_a_dropped_part_is_named(server):
+    parts = [{"type": "text", "text": each} for each in ("a<image>", "<ima", "ge>")]
+    ids = server.accepts(messages=user_message(image(as_url(png("red"))), *parts))[0]["input_ids"]
+    assert (ids == tiny.VOCABULARY).sum() == 4
+    sound = {"type": "input_audio", "input_audio": {"data": b64encode(b"fLaC").decode()}}
+    error = server.refuses(messages=user_message(parts[0], sound))
+    assert (error["param"], "leaves" in error["message"]) == (
+        "messages[0].content[1].input_audio",
+        True,
+    )
     playlist = {"type": "video_url", "video_url": as_url(b"#EXTM3U\nother.mp4")}
-    assert (
-        server.refuses(messages=user_message(playlist))["param"]
-        == "messages[0].content[0].video_url"
-    )
-
-
-def test_a_sound_is_transcribed_and_never_taken_for_a_path(monkeypatch):
-    sizes = {
-        "d_model": 16,
-        "num_mel_bins": 8,
-        "max_source_positions": 50,
-        "max_target_positions": 12,
-    }
-    sizes |= {
-        f"{side}_{name}": 2
-        for side in ("encoder", "decoder")
-        for name in ("layers", "attention_heads")
-    }
-    ids = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 23, "decoder_start_token_id": 1}
-    hf.set_seed(0)
-    config = hf.WhisperConfig(vocab_size=24, begin_suppress_tokens=None, **sizes, **ids)
-    model = hf.WhisperForConditionalGeneration(config).eval()
-    model.generation_config.max_length = 10
-    processor = hf.WhisperProcessor(hf.WhisperFeatureExtractor(8, chunk_length=1), tiny.tokenizer())
-    sound, sources = np.sin(np.arange(8000.0)), []
-    tokens = model.generate(**processor(sound, sampling_rate=16_000, return_tensors="pt"))
-    expected = processor.tokenizer.decode(tokens[0])
-    monkeypatch.setattr(
-        _transcriptions, "load_audio", lambda url, **_: sources.append(url) or sound
-    )
-    with hosted(model, processor) as host:
-        ask = partial(host.client.audio.transcriptions.create, model="m", file=b"\xff\xfb\xda")
-        assert ask().text == [*ask(stream=True)][-1].text == expected != ""
-        with pytest.raises(openai.BadRequestError, match="prompt is not supported"):
-            ask(prompt="names")
-    assert sources == ["data:audio/mp3;base64,//va"] * 2
+    assert "formats" in server.refuses(messages=user_message(playlist))["message"]

@@ -11,7 +11,7 @@ import pytest
 from tests.heads.test_decoding import TINY, load_target
 from tests.hf import tiny
 from tests.hf.planting import plant
-from tests.serving.hosting import END, chat_model, hosted
+from tests.serving.hosting import END, chat_model, hosted, script
 from tests.serving.test_fields import AS_JSON, TOOLS
 from treespec.decode._request import Request
 from treespec.hf import load_drafter
@@ -122,6 +122,22 @@ def test_a_client_learns_nothing_of_text_that_it_does_not_know():
                 cached(host.client.completions.create(model="m", prompt="abc", max_tokens=2).usage)
                 == 0
             )
+
+
+def test_reasoning_is_reused_only_by_a_client_that_sends_all_of_it(monkeypatch):
+    script(monkeypatch, "<think>the pin is 1234</think>No.")
+    ask, options = {"role": "user", "content": "a"}, {"max_tokens": 50}
+
+    def turn(reasoning):
+        return [ask, {"role": "assistant", "content": "No.", "reasoning_content": reasoning}]
+
+    with hosted(chat_model()) as host:
+        first = host.chat([ask], **options).usage
+        known = turn("the pin is 1234")
+        assert cached(host.chat([*known, ask], **options).usage) >= first.total_tokens - 1
+        for guess in "the pin is 12", "the pin is 99":
+            for chat in [*turn(guess), ask], [*turn(guess), *known, ask]:
+                assert cached(host.chat(chat, max_tokens=1).usage) == first.prompt_tokens
 
 
 def test_a_planted_leak_of_cached_text_is_caught(monkeypatch):

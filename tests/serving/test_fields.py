@@ -11,11 +11,10 @@ import torch
 import transformers as hf
 
 from tests.hf import families
-from tests.serving.hosting import END, TOKENIZER, chat_model, hosted, script
+from tests.serving.hosting import END, TOKENIZER, chat_model, hosted, script, tokenizer
 from treespec.serving._answers import Answer
-from treespec.serving._checks import RequestError
 from treespec.serving._choices import common_tokens
-from treespec.serving._grammars import Grammars, _json
+from treespec.serving._trial_worker import json_rule
 from treespec.targets._plain import PlainSteps
 
 PLAIN, HELLO = chat_model(), [{"role": "user", "content": "hello"}]
@@ -47,7 +46,8 @@ def host():
 
 def plain(seed=0, **settings):
     torch.manual_seed(seed)
-    found = PLAIN.generate(PROMPT, **{"max_new_tokens": 20} | settings)
+    defaults = {"max_new_tokens": 20} | ({"top_k": 0} if settings.get("do_sample") else {})
+    found = PLAIN.generate(PROMPT, **defaults | settings)
     return TOKENIZER.decode(found[0, PROMPT.shape[1] :], skip_special_tokens=True)
 
 
@@ -181,7 +181,7 @@ def test_logprobs_are_the_models_own_on_every_route(host):
 
 @pytest.mark.parametrize("seed", [None, 1, 2, 3])
 def test_json_fits_its_schema_and_equals_plain_decoding_under_the_grammar(host, seed):
-    matcher = host.service.model.grammars._matcher(f"start: {_json(SCHEMA)}", "")
+    matcher = host.service.model.grammars._matcher(f"start: {json_rule(SCHEMA)}", "")
 
     def constrain(input_ids, scores):
         assert input_ids.shape == PROMPT.shape or matcher.consume_token(input_ids[0, -1].item())
@@ -266,12 +266,13 @@ def test_a_strict_tools_call_fits_its_schema(host, monkeypatch):
     assert json.loads(second.function.arguments) == good
 
 
-def test_a_call_that_cannot_be_read_is_an_error_in_openais_format(host, monkeypatch):
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_call_that_cannot_be_read_is_text(host, monkeypatch, stream):
     script(monkeypatch, "<tool_call>{oops</tool_call>")
-    for stream in False, True:
-        with pytest.raises(openai.APIError, match="call that cannot be read"):
-            host.text(tools=TOOLS, stream=stream)
-    assert host.chat(tools=TOOLS, max_tokens=3).choices[0].finish_reason == "length"
+    assert host.text(tools=TOOLS, stream=stream) == "<tool_call>{oops</tool_call>"
+    assert host.text(tools=TOOLS, stream=stream, max_tokens=3) == "<tool_call>{o"
+    cut = host.chat(tools=TOOLS, tool_choice="required", max_tokens=9).choices[0]
+    assert (cut.message.content, cut.finish_reason) == ('{"name": ', "length")
 
 
 def test_a_response_has_its_items_in_order_and_they_come_back_as_input(host, monkeypatch):
@@ -348,5 +349,129 @@ def test_an_encoder_decoder_streams_and_stops():
 
 
 def test_a_schema_for_a_model_without_an_eos_token_names_that():
-    with pytest.raises(RequestError, match="cannot be enforced for this model, as it has no EOS"):
-        Grammars(None, 8, [])._matcher(f"start: {_json(SCHEMA)}", "response_format")
+    with (
+        hosted(chat_model(eos_token_id=None), tokenizer(["<|end|>"], "{{ messages }}")) as host,
+        pytest.raises(openai.BadRequestError, match="for this model, as it has no EOS"),
+    ):
+        host.chat(response_format=AS_JSON)
+
+
+def test_the_defaults_are_the_room_in_the_context_and_no_top_k():
+    with hosted(chat_model(), max_length=1100) as host:
+        answer = host.chat(max_tokens=None, extra_body={"ignore_eos": True})
+        assert (answer.usage.total_tokens, answer.choices[0].finish_reason) == (1100, "length")
+        hot = {"temperature": 50.0, "seed": 1}
+        whole = plain(do_sample=True, **hot)
+        assert host.text(**hot) == whole != plain(do_sample=True, top_k=50, **hot)
+        host.service.model.model.generation_config.top_k = 3
+        assert host.text(**hot) == plain(do_sample=True, top_k=3, **hot)
+        assert host.text(**hot, extra_body={"top_k": -1}) == whole
+
+
+@pytest.mark.parametrize("extra", [{"top_k": 2}, {"min_p": 0.9}, {"repetition_penalty": 1.7}])
+def test_the_sampling_fields_of_other_servers(host, extra):
+    found = host.text(temperature=1, seed=2, extra_body=extra)
+    assert found == plain(2, do_sample=True, **extra) != plain(2, do_sample=True)
+
+
+def test_ignore_eos_and_metadata(host, monkeypatch):
+    script(monkeypatch, "ab")
+    assert host.chat().usage.completion_tokens == 3
+    answer = host.chat(extra_body={"ignore_eos": True})
+    assert answer.usage.completion_tokens == 20
+    assert "<|im_end|>" not in answer.choices[0].message.content
+    usage = {"include_usage": True, "continuous_usage_stats": True}
+    assert host.text(stream=True, stream_options=usage) == "ab"
+    codex = {"tools": [{"type": "web_search"}], "extra_body": {"client_metadata": {"id": "1"}}}
+    assert host.client.responses.create(model="m", input="a", **codex).output_text == "ab"
+    with pytest.raises(openai.BadRequestError, match="tool_choice"):
+        host.client.responses.create(model="m", input="a", tool_choice="required", **codex)
+    assert host.client.models.retrieve("m").id == "m"
+    with pytest.raises(openai.NotFoundError):
+        host.client.models.retrieve("an/other")
+
+
+def test_a_stream_that_is_cut_short_says_so(host):
+    events = host.client.responses.create(model="m", input="a", max_output_tokens=2, stream=True)
+    assert [*events][-1].type == "response.incomplete"
+
+
+def test_a_turn_ends_at_the_tokenizers_eos_too(monkeypatch):
+    script(monkeypatch, "ab")
+    own = tokenizer(template="{{ messages[0].content }}")
+    own.eos_token = "<|im_end|>"
+    with hosted(chat_model(eos_token_id=0), own) as host:
+        assert host.chat().usage.completion_tokens == 3
+        answer = host.chat(response_format=AS_JSON, max_tokens=200).choices[0]
+        assert answer.finish_reason == "stop"
+        jsonschema.validate(json.loads(answer.message.content), SCHEMA)
+
+
+def complete(host, prompt, **options):
+    # The client's types have no place for the first token's null logprob, which OpenAI sends.
+    answer = host.http.post("/v1/completions", json={"prompt": prompt, "max_tokens": 4} | options)
+    assert answer.status_code == 200, answer.text
+    return answer.json()
+
+
+def test_prompts_as_lists_of_strings_or_tokens(host):
+    texts, options = ["abc", "de"], {"n": 2, "seed": 1, "temperature": 2, "echo": True}
+    expected = [c["text"] for each in texts for c in complete(host, each, **options)["choices"]]
+    tokens = [*map(TOKENIZER.encode, texts)]
+    for prompt in texts, tokens:
+        answer = complete(host, prompt, **options)
+        assert [(c["index"], c["text"]) for c in answer["choices"]] == [*enumerate(expected)]
+        assert answer["usage"]["prompt_tokens"] == 5
+    assert complete(host, tokens[0], **options)["choices"][0]["text"] == expected[0]
+
+
+@pytest.mark.parametrize("family", ["qwen3", "bloom"])
+def test_echo_scores_the_prompt(family):
+    model, text = chat_model(family), "é" + "".join(random.Random(0).choices("abc xyz", k=300))
+    ids = torch.tensor(TOKENIZER.encode(text))
+    rows = model(ids[None]).logits[0, :-1].detach().log_softmax(-1)
+    options = {"echo": True, "logprobs": 1, "logit_bias": {str(END): 100}, "n": 2}
+    with hosted(model, shares=True) as host:
+        for new in 1, 0:  # The second time, the prompt is in the cache.
+            found = complete(host, text, max_tokens=new, **options)["choices"][1]
+            first, *scores = found["logprobs"]["token_logprobs"]
+            assert (found["text"], first, len(scores)) == (text, None, len(rows) + new)
+            expected = rows.gather(1, ids[1:, None])[:, 0].tolist()
+            assert scores[: len(rows)] == pytest.approx(expected, abs=1e-3)
+            best = [max(each.values()) for each in found["logprobs"]["top_logprobs"][1 : len(ids)]]
+            assert best == pytest.approx(rows.amax(1).tolist(), abs=1e-3)
+            assert found["logprobs"]["text_offset"][2:] == [*range(1, len(text) + new)]
+
+
+def test_a_completion_keeps_its_first_space():
+    pieces = ["<unk>", "<s>", "</s>", "▁", "a", "b", "▁a", "▁b"]
+    vocabulary = {each: at for at, each in enumerate(pieces)}
+    own = hf.LlamaTokenizer(vocab=vocabulary, merges=[("▁", "a"), ("▁", "b")])
+    with hosted(chat_model(eos_token_id=2), own) as host:
+        assert complete(host, "a", logit_bias={"7": 100})["choices"][0]["text"] == " b b b b"
+
+
+def test_a_strict_call_may_have_its_keys_in_any_order(host, monkeypatch):
+    good = {"tags": [], "age": 1, "name": "a"}
+    script(monkeypatch, CALL.replace('{"age": 1}', json.dumps(good)))
+    tools = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
+    (call,) = host.chat(tools=tools, max_tokens=200).choices[0].message.tool_calls
+    assert call.function.arguments == json.dumps(good)
+
+
+def test_only_a_strict_schema_must_be_enforced_in_full(host):
+    def ask(field, **strict):
+        parameters = {"type": "object", "properties": {"v": field}}
+        function = {"name": "f", "parameters": parameters} | strict
+        host.chat(tools=[{"type": "function", "function": function}], tool_choice="required")
+
+    ask({"type": "string", "format": "path"}, strict=True)
+    for field in {"type": "array", "uniqueItems": True}, {"type": "string", "pattern": "(?!a)"}:
+        ask(field)
+        with pytest.raises(openai.BadRequestError, match="tools has a schema that cannot"):
+            ask(field, strict=True)
+
+
+def test_a_stop_string_is_not_found_in_the_gap_after_reasoning(host, monkeypatch):
+    script(monkeypatch, "<think>\nhm\n</think>\n\nYes.\nMore.")
+    assert host.text(stop="\n", max_tokens=50) == "Yes."

@@ -39,7 +39,12 @@ FIXED = {"use_cache": True, "cache_implementation": "dynamic", "return_dict_in_g
 # A keyword that is neither one of these nor a generation setting goes to the model. It is treated
 # as media, since it may change the prompt's KV cache.
 NOT_MEDIA = {*PER_TOKEN, "tokenizer", *inspect.signature(GenerationMixin.generate).parameters}
+SCORED_ROWS = 128  # how many rows of logits become log-probabilities at once
 PLACEHOLDER = re.compile(f"({MEDIA.pattern}).*token_(id|index)$")
+
+
+class TooLongToScore(ValueError):
+    """A prompt that must be prefilled in one pass would have too many logits to hold."""
 
 
 @dataclass
@@ -71,6 +76,22 @@ class Job:
     # Given an earlier job's `cache_key`, returns how many of that job's tokens may be reused. With
     # None, the two keys must be equal.
     may_reuse: Callable[[Any], int] | None = None
+    # After `score_prompt`: the prompt from its second token on, as a text that keeps its logprobs.
+    scores: Request | None = None
+
+    def score_prompt(self) -> None:
+        """Has the prefill fill `scores`. Call it before `another_choice`."""
+        assert self.steps is not None
+        prompt = self.request.prompt
+        self.scores = scores = replace(self.request, tokens=[], logprobs=[])
+
+        def note(logits: Tensor) -> None:
+            for rows in logits[: len(prompt) - 1 - len(scores.tokens)].split(SCORED_ROWS):
+                scores.tokens += prompt[len(scores.tokens) + 1 :][: len(rows)]
+                if len(rows):
+                    scores.note_logprobs(rows)
+
+        self.steps.on_prompt_logits = note
 
     def take_steps(self) -> PlainSteps:
         """Returns `steps` and forgets them, so that their media are freed after the prefill."""
@@ -81,8 +102,8 @@ class Job:
     def another_choice(self, generator: torch.Generator, prediction: Any, grammar: Any) -> "Job":
         """Returns a job for another answer to the same prompt, without encoding its media again.
 
-        This job must not be queued yet. The two share their logits processors, which must therefore
-        keep no state.
+        This job must not be queued yet. The two share their prefill, and their logits processors,
+        which must therefore keep no state.
         """
         assert self.steps is not None
         text, known = self.steps.text, read_known_text(1, prediction, grammar)
@@ -90,6 +111,7 @@ class Job:
             text, [self.request.prompt], known, lockstep=False, generator=generator
         )
         request.top_logprobs = self.request.top_logprobs
+        self.shared = self.shared or SharedPrefill()
         return replace(self, request=request, steps=self.steps.fork(), reported=[])
 
     def text(self) -> np.ndarray:

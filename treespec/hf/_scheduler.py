@@ -15,11 +15,11 @@ from treespec.decode._request import Request, fail
 from treespec.drafters._drafters import PrivateLookup
 from treespec.hf._call import Call
 from treespec.hf._generate import more_compilations
-from treespec.hf._jobs import Job, SharedPrefill, read_job
+from treespec.hf._jobs import Job, TooLongToScore, read_job
 from treespec.hf._options import check_names, read_options
 from treespec.hf._prefixes import Prefixes
 from treespec.targets._fingerprint import checksum, fingerprint
-from treespec.targets._models import device_of, position_limit, rope_switches
+from treespec.targets._models import device_of, position_limit, rope_switches, text_config
 from treespec.targets._row_inputs import read_row_inputs
 from treespec.targets._wrappers import unwrapped
 from treespec.targets.exactness._method import can_chunk_prefill
@@ -27,6 +27,7 @@ from treespec.targets.exactness._quantised import has_observers
 from treespec.targets.exactness._refusals import check_model
 
 CPU_CHUNK, ACCELERATOR_CHUNK = 128, 1024  # prompt tokens to prefill between two steps
+MAX_SCORED_LOGITS = 2**28  # of a prompt that cannot be prefilled in chunks
 
 
 class Scheduler:
@@ -74,12 +75,7 @@ class Scheduler:
         return read_job(self._wrapper, ids, cache_key, settings, self._max_length)
 
     def queue(self, jobs: list[Job]) -> None:
-        """Queues jobs. Jobs that are queued together must have one prompt, and share its
-        prefill.
-        """
-        shared = SharedPrefill() if len(jobs) > 1 else None
-        for job in jobs:
-            job.shared, self._jobs[job.request] = shared, job
+        self._jobs |= {job.request: job for job in jobs}
         self._waiting.extend(jobs)
 
     @property
@@ -164,9 +160,12 @@ class Scheduler:
             call.steps, output, memory = shared.steps.fork(), shared.output, shared.memory
         else:
             if in_parts:
-                reusable = weights if model == self._setup[0] else None
+                reusable = weights if model == self._setup[0] and job.scores is None else None
                 output, memory = yield from self._read_in_parts(job, call, reusable)
             else:
+                most = MAX_SCORED_LOGITS // text_config(self._model).vocab_size
+                if job.scores is not None and len(job.prompt) > most:
+                    raise TooLongToScore(f"can score a prompt of at most {most} tokens here")
                 (output, memory), self._tokens_to_read = call.read_prompts(), 0
             if shared is not None:
                 shared.steps, shared.output, shared.memory = steps.fork(), output, memory

@@ -1,27 +1,36 @@
 """Runs a checked request through the engine, and yields the deltas of its choices."""
 
 import asyncio
+import copy
+import json
 import time
 import uuid
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from transformers.cli.serving.utils import ToolCall
 
 from treespec.decode._request import Request
+from treespec.hf._jobs import TooLongToScore
+from treespec.serving._checks import RequestError
 from treespec.serving._choices import Choice, Delta, common_tokens
 from treespec.serving._conversations import Conversations, Transcript
-from treespec.serving._messages import Message
+from treespec.serving._lanes import SMALL_BYTES, Lane
+from treespec.serving._messages import Message, read_arguments, text_part
 from treespec.serving._metrics import Metrics
 from treespec.serving._model import Prepared, ServedModel, logger
-from treespec.serving._parsing import AnswerError, Piece, TemplateParser, arguments_of
+from treespec.serving._parsing import AnswerError, Piece
 from treespec.serving._plain import decode_plainly
+from treespec.serving._prompts import Encoder
 from treespec.serving._requests import Query
 from treespec.serving._runner import Runner
+from treespec.serving._trials import unenforceable
+
+SCHEMA_THREADS = 4
 
 
 class Usage(NamedTuple):
@@ -39,8 +48,11 @@ class Service:
     """The state that all requests share: the model, its runner, past turns and the metrics."""
 
     def __init__(self, model: ServedModel, conversations: Conversations) -> None:
-        self.model, self.conversations, self.runner = model, conversations, Runner(model.scheduler)
-        self.metrics, self.preparing = Metrics(self.runner), ThreadPoolExecutor(1)
+        self.model, self.conversations = model, conversations
+        self.runner = Runner(model.scheduler, model.max_batch)
+        self.metrics, self.schema_threads = Metrics(self.runner), ThreadPoolExecutor(SCHEMA_THREADS)
+        self.small_lane = Lane(Encoder(copy.deepcopy(model.processor), model.format))
+        self.large_lane = Lane(Encoder(model.processor, model.format))
 
     @asynccontextmanager
     async def answer(self, query: Query, key: int, arrival: float) -> AsyncIterator["Answer"]:
@@ -48,10 +60,18 @@ class Service:
 
         `key` is the index of the client's API key. Leaving the context stops any decoding.
         """
-        loop = asyncio.get_running_loop()
-        prepared, transcript = await loop.run_in_executor(
-            self.preparing, lambda: (self.model.prepare(query), Transcript(key, query))
+        model, grammar = self.model, None
+        has_media = any("url" in part for each in query.messages for part in each["content"])
+        lane = self.large_lane if has_media or query.size > SMALL_BYTES else self.small_lane
+        prompts, transcript = await lane.run(
+            query.size, lambda encoder: (model.encode(query, encoder), Transcript(key, query))
         )
+        if query.grammar_field or query.strict_tools:
+            grammar = await asyncio.get_running_loop().run_in_executor(
+                self.schema_threads, model.grammars.for_answer, query, prompts[0].ids
+            )
+        # A size of 0 puts it first, so that few requests wait with their media in memory.
+        prepared = await lane.run(0, partial(model.prepare, query, prompts, grammar))
         answer = Answer(self, query, prepared, transcript, arrival)
         try:
             answer.start()
@@ -76,21 +96,32 @@ class Answer:
         self._service, self._prepared, self._transcript = service, prepared, transcript
         self._arrival, self._loop = arrival, asyncio.get_running_loop()
         self._progress: asyncio.Queue[tuple[Request, int, str | None]] = asyncio.Queue()
-        self._retried_tokens = 0
-        pairs = enumerate(zip(prepared.requests, prepared.parsers, strict=True))
+        self._retried_tokens, self._strict_tools = 0, query.strict_tools
         self._choices = {
-            r: Choice(at, r, query, parser, service.model) for at, (r, parser) in pairs
+            task.request: Choice(at, task, query, service.model)
+            for at, task in enumerate(prepared.tasks)
         }
 
     def start(self) -> None:
-        service, prepared = self._service, self._prepared
-        if prepared.jobs:
-            service.conversations.assign_cache_keys(self._transcript, prepared.jobs)
-            service.runner.start(prepared.jobs, self._listen)
+        service, tasks = self._service, self._prepared.tasks
+        if jobs := [each.job for each in tasks if each.job]:
+            service.conversations.assign_cache_keys(self._transcript, jobs)
+            service.runner.start(jobs, self._listen)
         else:
-            decode = partial(decode_plainly, service.model.model, listen=self._listen)
-            for request in prepared.requests:
-                service.runner.call(partial(decode, request, prepared.plain_keywords))
+            self._decode_plainly(0)
+
+    def _decode_plainly(self, index: int) -> None:
+        """Queues one choice. The next is queued when it ends, behind other clients' work."""
+        runner, model = self._service.runner, self._service.model.model
+        for task in self._prepared.tasks[index : index + 1]:
+            if task.request.finish_reason is None:
+                given = model, task.request, task.plain_keywords, self._listen
+                future = runner.call(partial(decode_plainly, *given))
+                future.add_done_callback(lambda _: self._decode_plainly(index + 1))
+
+    def prompt(self, index: int) -> str:
+        """Returns the text that a choice of a text completion goes on from."""
+        return self._prepared.tasks[index].prompt.text
 
     def _listen(self, request: Request) -> None:
         """Reports a request's progress from the model's thread to the event loop.
@@ -110,8 +141,7 @@ class Answer:
             if (choice := self._choices[request]).whole.finish_reason:
                 continue
             if finish_reason == "error":
-                logger.error("treespec: a request failed", exc_info=request.error)
-                raise AnswerError(f"decoding failed: {request.error}")
+                raise self._failure(request)
             if not any(each.passes for each in choices):
                 metrics.first_token.observe(time.monotonic() - self._arrival)
                 metrics.prompt_tokens.inc(self._prepared.prompt_tokens)
@@ -119,12 +149,13 @@ class Answer:
             metrics.tokens_per_pass.observe(count - choice.count)
             metrics.generated_tokens.inc(count - choice.count)
             delta = choice.read(count, finish_reason)
-            if isinstance(choice.parser, TemplateParser):
-                delta.pieces = [await self._enforce_strict_schema(each) for each in delta.pieces]
+            delta.pieces = [await self._enforce_strict_schema(each) for each in delta.pieces]
+            if delta.finish_reason == "tool_calls" and not (choice.whole.calls or delta.calls):
+                delta.finish_reason = "stop"
             choice.whole.extend(delta)
             if delta.finish_reason:
                 self._finish(choice, delta.finish_reason)
-            if delta.pieces or delta.logprobs or delta.finish_reason:
+            if delta.pieces or delta.logprobs or delta.echo or delta.finish_reason:
                 yield delta
 
     async def whole(self) -> list[Delta]:
@@ -132,13 +163,14 @@ class Answer:
             pass
         return [each.whole for each in self._choices.values()]
 
-    @property
-    def is_parsed(self) -> bool:
-        """Whether reasoning and tool call markers are parsed out of the text.
-
-        If so, the whitespace around those markers is not part of the answer.
-        """
-        return isinstance(self._prepared.parsers[0], TemplateParser)
+    def _failure(self, request: Request) -> Exception:
+        """Returns the error for the client, which is a 400 if the request itself is at fault."""
+        if isinstance(request.error, TooLongToScore):
+            return RequestError("echo", str(request.error))
+        if request.grammar and (problem := request.grammar.state_after(request.tokens).error):
+            return unenforceable(self.query.grammar_field or "", problem)
+        logger.error("treespec: a request failed", exc_info=request.error)
+        return AnswerError(f"decoding failed: {request.error}")
 
     def usage(self) -> Usage:
         choices, prediction = self._choices.values(), self._prepared.prediction
@@ -159,11 +191,11 @@ class Answer:
                 self._finish(choice, "error" if choice.request.error else "abort")
 
     def _finish(self, choice: Choice, reason: str) -> None:
-        service, jobs = self._service, self._prepared.jobs
-        if not jobs:
+        service, job = self._service, choice.task.job
+        if job is None:
             choice.request.end("abort")
         elif choice.whole.finish_reason:
-            service.conversations.remember(self._transcript, jobs[choice.whole.index], choice.whole)
+            service.conversations.remember(self._transcript, job, choice.whole)
         service.runner.abort(choice.request)
         service.metrics.answers.labels(reason).inc()
         logger.info(
@@ -180,34 +212,35 @@ class Answer:
 
         A model writes tool calls in its own format, for which the server has no grammar. So a call
         is checked afterwards. If its arguments break the schema, the model is told so, and writes
-        the call again with that schema enforced.
+        the call again with that schema enforced. If there is no room for that, the call is text.
         """
-        service, grammars = self._service, self._prepared.strict_tools
-        if not isinstance(piece, ToolCall) or piece.name not in grammars:
+        service, loop = self._service, self._loop
+        if not isinstance(piece, ToolCall) or piece.name not in self._strict_tools:
             return piece
-        if service.model.grammars.accepts(grammars[piece.name], arguments_of(piece)):
+        arguments, fits = read_arguments(piece.arguments), service.model.grammars.trials.fits
+        schema = self._strict_tools[piece.name]
+        if await loop.run_in_executor(service.schema_threads, fits, schema, arguments):
             return piece
         tools = [each for each in self.query.tools if each["function"]["name"] == piece.name]
-        messages: list[Any] = [*self.query.prompt, *_rejection(piece)]
-        query = replace(
-            self.query, prompt=messages, required_tools=tools, choices=1, logprobs=None, stops=[]
-        )
-        async with service.answer(query, self._transcript.key, time.monotonic()) as retry:
-            (found,) = await retry.whole()
-        self._retried_tokens += retry.usage().generated
-        if found.finish_reason != "tool_calls":
-            raise AnswerError(
-                f"the model did not finish a call of {piece.name} that fits its schema"
-            )
-        return found.calls[0]
+        messages = [*self.query.messages, *_rejection(piece)]
+        given = self.query.given | {"ignore_eos": False}
+        query = replace(self.query, given=given, messages=messages, required_tools=tools)
+        query = replace(query, choices=1, logprobs=None, stops=[])
+        with suppress(RequestError):
+            async with service.answer(query, self._transcript.key, time.monotonic()) as retry:
+                (found,) = await retry.whole()
+            self._retried_tokens += retry.usage().generated
+            if found.calls:
+                return found.calls[0]
+        return json.dumps({"name": piece.name, "arguments": arguments})
 
 
 def _rejection(call: ToolCall) -> list[Message]:
     """Returns two messages: the call, and a tool's reply that its arguments are wrong."""
-    function = {"name": call.name, "arguments": arguments_of(call) or {}}
+    function = {"name": call.name, "arguments": read_arguments(call.arguments)}
     tool_call = {"id": "rejected0", "type": "function", "function": function}
-    reply = {"type": "text", "text": "The arguments do not fit the schema. Call it again."}
+    reply = text_part("The arguments do not fit the schema. Call it again.")
     return [
-        {"role": "assistant", "content": [], "tool_calls": [tool_call]},
-        {"role": "tool", "tool_call_id": tool_call["id"], "content": [reply]},
+        {"role": "assistant", "content": [], "tool_calls": [tool_call], "field": "tools"},
+        {"role": "tool", "tool_call_id": tool_call["id"], "content": [reply], "field": "tools"},
     ]

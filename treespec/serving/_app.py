@@ -7,6 +7,7 @@ import signal
 import socket
 import time
 from collections.abc import AsyncIterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, suppress
 from threading import Thread
 from typing import Annotated, Any
@@ -29,6 +30,9 @@ from treespec.serving._transcriptions import transcribe
 
 # The time that a client has to send its request, or to read one chunk of a streamed answer.
 BODY_SECONDS = 120
+# Bodies that are still arriving hold no place in the queue. Past their first bytes, they share a
+# limit on memory.
+FREE_BYTES, UPLOAD_BYTES = 2**20, 2**29
 FORMATS: dict[str, Any] = {
     CHAT: _completions.ChatCompletion,
     COMPLETIONS: _completions.Completion,
@@ -64,6 +68,8 @@ def build_app(service: Service, keys: Sequence[str], max_queue: int) -> FastAPI:
     # A JSON escape takes up to three times a character's UTF-8 bytes, and base64 makes media a
     # third larger.
     most_bytes = 3 * served.most_text + (MAX_MEDIA_BYTES * 4 // 3 if served.media_kinds else 0)
+    places, uploads = service.model.max_batch + max_queue, _Uploads(most_bytes)
+    readers = ThreadPoolExecutor(places)  # Fetching media may block a thread for each request.
 
     async def key_index(request: Request) -> int:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
@@ -74,12 +80,17 @@ def build_app(service: Service, keys: Sequence[str], max_queue: int) -> FastAPI:
             )
         return matches.index(True) if keys else 0
 
-    async def admitted(request: Request) -> AsyncIterator[AsyncExitStack]:
+    async def read_body(request: Request, _: Annotated[int, Depends(key_index)]) -> bytes:
+        return await uploads.read(request)
+
+    async def admitted(
+        request: Request, _: Annotated[bytes, Depends(read_body)]
+    ) -> AsyncIterator[AsyncExitStack]:
         """Holds a place in the queue for the request, or raises a 429 if the queue is full.
 
         The place, and any context entered on the yielded stack, last until the response is sent.
         """
-        if len(in_flight) >= service.model.max_batch + max_queue:
+        if len(in_flight) >= places:
             problem = f"the queue is full, with {max_queue} requests"
             raise HTTPException(429, problem, {"Retry-After": "1"})
         in_flight.add(request)
@@ -90,6 +101,7 @@ def build_app(service: Service, keys: Sequence[str], max_queue: int) -> FastAPI:
     async def generate(
         request: Request,
         key: Annotated[int, Depends(key_index)],
+        body: Annotated[bytes, Depends(read_body)],
         stack: Annotated[AsyncExitStack, Depends(admitted)],
     ) -> Response:
         # Browsers let any web page post other content types to a local server, with no CORS
@@ -97,26 +109,29 @@ def build_app(service: Service, keys: Sequence[str], max_queue: int) -> FastAPI:
         if not request.headers.get("content-type", "").lower().startswith("application/json"):
             raise RequestError("Content-Type", "must be application/json")
         route, arrival = request.scope["route"].path, time.monotonic()
-        query = await asyncio.to_thread(
-            read_query, route, await _read_body(request, most_bytes), served
-        )
+        loop = asyncio.get_running_loop()
+        query = await loop.run_in_executor(readers, read_query, route, body, served)
         reply = FORMATS[route](await stack.enter_async_context(service.answer(query, key, arrival)))
         if query.given.get("stream"):
             return _Stream(reply.events(), media_type="text/event-stream")
         return JSONResponse(await reply.whole())
 
-    async def transcriptions(request: Request) -> Response:
-        body = await _read_body(request, most_bytes)
-
+    async def transcriptions(
+        request: Request, body: Annotated[bytes, Depends(read_body)]
+    ) -> Response:
         async def receive() -> dict[str, Any]:
             return {"type": "http.request", "body": body}
 
         async with Request(request.scope, receive).form() as form:
             return await transcribe(service, dict(form))
 
+    async def model(name: str) -> Any:
+        if name != served.name:
+            raise HTTPException(404, f"the only model here is {served.name}")
+        return {"id": name, "object": "model", "created": started, "owned_by": "treespec"}
+
     async def models() -> Any:
-        found = {"id": served.name, "object": "model", "created": started, "owned_by": "treespec"}
-        return {"object": "list", "data": [found]}
+        return {"object": "list", "data": [await model(served.name)]}
 
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
@@ -133,10 +148,9 @@ def build_app(service: Service, keys: Sequence[str], max_queue: int) -> FastAPI:
     for route in FORMATS:
         app.post(route)(generate)
     if hasattr(service.model.processor, "feature_extractor"):
-        app.post("/v1/audio/transcriptions", dependencies=[*keyed, Depends(admitted)])(
-            transcriptions
-        )
+        app.post("/v1/audio/transcriptions", dependencies=[Depends(admitted)])(transcriptions)
     app.get("/v1/models", dependencies=keyed)(models)
+    app.get("/v1/models/{name:path}", dependencies=keyed)(model)
     app.get("/metrics", dependencies=keyed)(metrics)
     app.get("/health")(health)
     for kind in ValueError, HTTPException, AnswerError, Exception:
@@ -161,16 +175,31 @@ class _Stream(EventStream):
             await super().stream_response(send_in_time)
 
 
-async def _read_body(request: Request, most: int) -> bytes:
-    body, too_large = bytearray(), f"a request may have at most {most} bytes"
-    if int(request.headers.get("content-length", 0)) > most:
-        raise HTTPException(413, too_large)
-    try:
-        async with asyncio.timeout(BODY_SECONDS):  # A slow upload holds a place in the queue.
-            async for chunk in request.stream():
-                body += chunk
-                if len(body) > most:
-                    raise HTTPException(413, too_large)
-    except TimeoutError:
-        raise HTTPException(408, f"a request must arrive within {BODY_SECONDS} seconds") from None
-    return bytes(body)
+class _Uploads:
+    """Reads requests' bodies, within the limits on each and on all that are arriving at once."""
+
+    def __init__(self, most: int) -> None:
+        self._most, self._counted = most, 0
+
+    async def read(self, request: Request) -> bytes:
+        body, too_large = bytearray(), f"a request may have at most {self._most} bytes"
+        if int(request.headers.get("content-length", 0)) > self._most:
+            raise HTTPException(413, too_large)
+        counted = 0
+        try:
+            async with asyncio.timeout(BODY_SECONDS):
+                async for chunk in request.stream():
+                    body += chunk
+                    more = max(0, len(body) - FREE_BYTES) - counted
+                    counted, self._counted = counted + more, self._counted + more
+                    if len(body) > self._most:
+                        raise HTTPException(413, too_large)
+                    if more and self._counted > UPLOAD_BYTES:
+                        problem = "too many large requests are arriving at once"
+                        raise HTTPException(429, problem, {"Retry-After": "1"})
+        except TimeoutError:
+            problem = f"a request must arrive within {BODY_SECONDS} seconds"
+            raise HTTPException(408, problem) from None
+        finally:
+            self._counted -= counted
+        return bytes(body)

@@ -5,7 +5,8 @@ A check takes a value and the name of its field. It returns the value to use, or
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -17,6 +18,15 @@ class RequestError(ValueError):
     def __init__(self, field: str, problem: str) -> None:
         super().__init__(f"{field} {problem}")
         self.field = field
+
+
+@contextmanager
+def naming(field: str) -> Iterator[None]:
+    """Puts the field's name before the message of a ValueError."""
+    try:
+        yield
+    except ValueError as error:
+        raise RequestError(field, str(error)) from None
 
 
 def known_fields(checks: dict[str, Check], value: Any, field: str = "") -> dict[str, Any]:

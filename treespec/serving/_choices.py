@@ -5,9 +5,9 @@ from typing import Any
 
 from transformers.cli.serving.utils import ReasoningText, ToolCall
 
-from treespec.decode._request import Request
-from treespec.serving._model import ServedModel
-from treespec.serving._parsing import Parser, Piece, TextParser
+from treespec.decode._request import Logprob
+from treespec.serving._model import ServedModel, Task
+from treespec.serving._parsing import Piece, TextParser
 from treespec.serving._requests import Query
 
 MIN_LOGPROB = -9999.0  # what OpenAI's API reports in place of minus infinity
@@ -21,8 +21,13 @@ class Delta:
     pieces: list[Piece] = field(default_factory=list)
     logprobs: list[dict[str, Any]] = field(default_factory=list)
     finish_reason: str | None = None
+    # With `echo`, a choice's first delta has the prompt, and perhaps its tokens' logprobs.
+    echo: str = ""
+    echo_logprobs: list[dict[str, Any]] = field(default_factory=list)
 
     def extend(self, later: "Delta") -> None:
+        self.echo += later.echo
+        self.echo_logprobs += later.echo_logprobs
         self.pieces += later.pieces
         self.logprobs += later.logprobs
         self.finish_reason = later.finish_reason
@@ -41,15 +46,9 @@ class Delta:
 
 
 class Choice:
-    def __init__(
-        self,
-        index: int,
-        request: Request,
-        query: Query,
-        parser: Parser,
-        model: ServedModel,
-    ) -> None:
-        self.request, self.parser, self.whole = request, parser, Delta(index)
+    def __init__(self, index: int, task: Task, query: Query, model: ServedModel) -> None:
+        self.task, self.request, self.parser = task, task.request, task.parser
+        self.whole, self._ends = Delta(index), {*model.ends_of(query)}
         self.count = 0  # how many of the request's tokens have been parsed
         self.reasoning_tokens = self.passes = 0
         self._query, self._token_bytes = query, model.grammars.token_bytes
@@ -66,6 +65,10 @@ class Choice:
         """
         delta, request = Delta(self.whole.index), self.request
         self.passes += 1
+        if self.passes == 1 and self._query.given.get("echo"):
+            delta.echo, delta.echo_logprobs = self.task.prompt.text, self._prompt_logprobs()
+        if self._query.settings.get("max_new_tokens") == 0:
+            count, finish_reason = 0, "length"
         while self.count < count and delta.finish_reason is None:
             token, self.count = request.tokens[self.count], self.count + 1
             # Special tokens are left out of the text, so a stop string that is an added token
@@ -73,13 +76,14 @@ class Choice:
             if self._added_tokens.get(token) in self._query.stops:
                 finish_reason = "stop"
                 break
-            pieces = self.parser.feed(token)
+            pieces = [] if token in self._ends else self.parser.feed(token)
             self.reasoning_tokens += any(isinstance(each, ReasoningText) for each in pieces)
             if self._query.logprobs is not None:
                 self._note_logprob(token, pieces, delta)
             self._add_pieces(pieces, delta)
         if finish_reason and delta.finish_reason is None:
-            self._add_pieces(self.parser.end(), delta)
+            self._add_pieces(pieces := self.parser.end(), delta)
+            self._release_logprobs(pieces, delta, last=0)
             delta.finish_reason = delta.finish_reason or finish_reason
         if delta.finish_reason and self._held:
             delta.pieces.append(self._held)
@@ -93,19 +97,32 @@ class Choice:
         The tokens of markers, reasoning and tool calls get no entries.
         """
         is_all_text = isinstance(self.parser, TextParser)
-        if token not in self.request.end_tokens and (
-            is_all_text or token not in self._added_tokens
-        ):
-            logprob, top = self.request.logprobs[self.count - 1]
-            others = [self._logprob_entry(*each) for each in top.items()]
-            self._pending_logprobs.append(
-                self._logprob_entry(token, logprob) | {"top_logprobs": others}
-            )
-        if is_all_text or any(pieces):
-            delta.logprobs += self._pending_logprobs * (
-                is_all_text or any(type(e) is str and e for e in pieces)
-            )
+        # Clients that score a prompt count back from the end, so there even an EOS has an entry.
+        is_shown = token not in self._ends or self._query.scores_prompts
+        if has_entry := is_shown and (is_all_text or token not in self._added_tokens):
+            self._pending_logprobs.append(self._entry(token, self.request.logprobs[self.count - 1]))
+        if is_all_text:
+            delta.logprobs += self._pending_logprobs
             self._pending_logprobs = []
+        self._release_logprobs(pieces, delta, last=has_entry)
+
+    def _release_logprobs(self, pieces: list[Piece], delta: Delta, last: int) -> None:
+        """Text that comes with a call is from the `last` entries, since a call is held back."""
+        if kinds := {type(each) for each in pieces if each}:
+            pending, self._pending_logprobs = self._pending_logprobs, []
+            if str in kinds:
+                delta.logprobs += pending[len(pending) - last :] if len(kinds) > 1 else pending
+
+    def _prompt_logprobs(self) -> list[dict[str, Any]]:
+        if self.task.job is None or self.task.job.scores is None:
+            return []
+        first, *others = self.task.prompt.ids
+        unscored = self._logprob_entry(first, 0) | {"logprob": None, "top_logprobs": None}
+        return [unscored, *map(self._entry, others, self.task.job.scores.logprobs)]
+
+    def _entry(self, token: int, found: Logprob) -> dict[str, Any]:
+        others = [self._logprob_entry(*each) for each in found.top.items()]
+        return self._logprob_entry(token, found.logprob) | {"top_logprobs": others}
 
     def _add_pieces(self, pieces: list[Piece], delta: Delta) -> None:
         for piece in pieces:

@@ -3,11 +3,12 @@
 import json
 import uuid
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from itertools import accumulate
 from typing import Any
 
 from treespec.serving._answers import Answer
+from treespec.serving._checks import RequestError
 from treespec.serving._choices import Delta
 from treespec.serving._errors import describe
 from treespec.serving._parsing import AnswerError
@@ -48,7 +49,7 @@ class Completion:
                     yield event(self._object(self.CHUNK, [self._choice(each, is_whole=False)]))
             if self.query.given.get("stream_options", {}).get("include_usage"):
                 yield event(self._object(self.CHUNK, []) | {"usage": self._usage()})
-        except AnswerError as error:
+        except (AnswerError, RequestError) as error:
             yield event({"error": describe(error)[1]})
         yield "data: [DONE]\n\n"
 
@@ -83,31 +84,44 @@ class Completion:
         }
 
     def _content(self, delta: Delta, is_whole: bool, is_first: bool) -> Json:
-        echo = self.query.prompt if is_first and self.query.given.get("echo") else ""
-        return {"text": f"{echo}{delta.text}"}
+        return {"text": delta.echo + delta.text}
 
     def _logprobs(self, delta: Delta) -> Json:
-        tokens, start = [each["token"] for each in delta.logprobs], len(self.query.prompt)
-        *offsets, end = accumulate(map(len, tokens), initial=start + self._characters[delta.index])
+        lengths = (len(each["token"]) for each in delta.logprobs)
+        start, entries = len(self.answer.prompt(delta.index)), delta.echo_logprobs + delta.logprobs
+        *offsets, end = accumulate(lengths, initial=start + self._characters[delta.index])
         self._characters[delta.index] = end - start
         return {
-            "tokens": tokens,
-            "token_logprobs": [each["logprob"] for each in delta.logprobs],
-            "top_logprobs": [
-                {one["token"]: one["logprob"] for one in [*each["top_logprobs"], each]}
-                for each in delta.logprobs
-            ],
-            "text_offset": offsets,
+            "tokens": [each["token"] for each in entries],
+            "token_logprobs": [each["logprob"] for each in entries],
+            "top_logprobs": [*map(_alternatives, entries)],
+            "text_offset": [*_offsets(delta.echo, delta.echo_logprobs), *offsets],
         }
+
+
+def _alternatives(entry: Json) -> Json | None:
+    """Tokens that are parts of characters look alike. The likeliest of them stands for all."""
+    if entry["top_logprobs"] is None:
+        return None
+    found: Json = {}
+    for each in *entry["top_logprobs"], entry:
+        found.setdefault(each["token"], each["logprob"])
+    return found
+
+
+def _offsets(text: str, entries: list[Json]) -> Iterator[int]:
+    """Yields where each token starts. A tokenizer may add a token or a space to the text."""
+    data, at, characters = text.encode(), 0, 0
+    for token in (bytes(each["bytes"]) for each in entries):
+        yield characters
+        found = next(each for each in (token, token[1:], b"") if data.startswith(each, at))
+        at, characters = at + len(found), characters + sum(byte >> 6 != 2 for byte in found)
 
 
 class ChatCompletion(Completion):
     ID, WHOLE, CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def _content(self, delta: Delta, is_whole: bool, is_first: bool) -> Json:
-        text, reasoning = delta.text, delta.reasoning
-        if is_whole and self.answer.is_parsed:
-            text, reasoning = text.strip(), reasoning.strip()
         message: Json = {"role": "assistant", "content": ""} if is_first else {}
         calls = [
             {"id": call_id(), "type": "function", "function": vars(call)}
@@ -115,7 +129,7 @@ class ChatCompletion(Completion):
             for at, call in enumerate(delta.calls, self._calls[delta.index])
         ]
         self._calls[delta.index] += len(calls)
-        parts = {"content": text, "reasoning_content": reasoning, "tool_calls": calls}
+        parts = {"content": delta.text, "reasoning_content": delta.reasoning, "tool_calls": calls}
         return {"message" if is_whole else "delta": message | {k: v for k, v in parts.items() if v}}
 
     def _logprobs(self, delta: Delta) -> Json:

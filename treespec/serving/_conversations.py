@@ -2,7 +2,8 @@
 
 A cache hit shows in `usage` and in the timing, and so tells a client that someone has sent that
 text. A client may therefore reuse only text that it has proved it knows, by sending the messages of
-an earlier turn together with that turn's answer.
+an earlier turn together with that turn's answer. If it leaves the answer's reasoning out, it has
+proved that it knows only that turn's prompt.
 """
 
 import hashlib
@@ -16,8 +17,7 @@ import numpy as np
 from treespec.hf._jobs import Job
 from treespec.hf._prefixes import common_prefix
 from treespec.serving._choices import Delta
-from treespec.serving._messages import Message
-from treespec.serving._parsing import arguments_of
+from treespec.serving._messages import Message, read_arguments
 from treespec.serving._requests import Query
 
 
@@ -26,29 +26,30 @@ class _Turn(NamedTuple):
     # chat, up to and including this turn.
     lineage: tuple[int, ...]
     text: np.ndarray  # the tokens of the turn's prompt and answer
+    prompt_tokens: int
+    reasoning: str
 
 
 class Transcript:
     """Digests of a request's messages, by which the earlier turns of its chat are recognised."""
 
     def __init__(self, key: int, query: Query) -> None:
-        self.key, self.is_chat, self._hash = (
-            key,
-            not isinstance(query.prompt, str),
-            hashlib.sha256(),
-        )
-        # For each assistant message, the digest of the chat up to and including that message.
-        self.earlier: list[bytes] = []
+        self.key, self.is_chat, self._hash = key, bool(query.messages), hashlib.sha256()
+        # For each assistant message: the digest of the chat up to and including that message, and
+        # the message's reasoning, which only later digests cover.
+        self.earlier: list[tuple[bytes, str]] = []
         _add_to_hash(self._hash, [key, query.tools, query.template_variables])
-        for message in () if isinstance(query.prompt, str) else query.prompt:
+        for message in query.messages:
+            reasoning = message.get("reasoning_content", "").strip()
             _add_to_hash(self._hash, _stable_parts(message))
             if message["role"] == "assistant":
-                self.earlier.append(self._hash.digest())
+                self.earlier.append((self._hash.digest(), reasoning))
+            _add_to_hash(self._hash, reasoning)
 
     def with_answer(self, answer: Delta) -> bytes:
         """Returns the digest that a later request will have if it sends this answer back."""
         extended = self._hash.copy()
-        calls = [[each.name, arguments_of(each)] for each in answer.calls]
+        calls = [[each.name, read_arguments(each.arguments)] for each in answer.calls]
         _add_to_hash(extended, ["assistant", None, None, answer.text.strip(), [], calls])
         return extended.digest()
 
@@ -65,9 +66,13 @@ class Conversations:
         self._numbers = count()
 
     def assign_cache_keys(self, transcript: Transcript, jobs: list[Job]) -> None:
-        found = [self._turns[each] for each in transcript.earlier if each in self._turns]
-        earlier = found[-1] if found else _Turn((transcript.key,), np.zeros(0, np.int64))
-        lineage, known = earlier.lineage, common_prefix(earlier.text, jobs[0].prompt)
+        lineage: tuple[int, ...] = (transcript.key,)
+        known = 0
+        for digest, reasoning in reversed(transcript.earlier):
+            if turn := self._turns.get(digest):
+                proved = None if reasoning == turn.reasoning else turn.prompt_tokens
+                lineage, known = turn.lineage, common_prefix(turn.text[:proved], jobs[0].prompt)
+                break
         for job in jobs:
             if self._shares_any_prefix:
                 job.cache_key = (transcript.key,)
@@ -81,7 +86,9 @@ class Conversations:
         if job.may_reuse is not None and isinstance(job.cache_key, tuple):
             digest = transcript.with_answer(answer)
             self._turns.pop(digest, None)
-            self._turns[digest] = _Turn(job.cache_key, job.text())
+            self._turns[digest] = _Turn(
+                job.cache_key, job.text(), len(job.prompt), answer.reasoning
+            )
             if len(self._turns) > self._capacity:
                 self._turns.popitem(last=False)
 

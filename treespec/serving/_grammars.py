@@ -1,23 +1,28 @@
 """Compiles JSON schemas and required tool calls into llguidance grammars."""
 
 import json
+from itertools import groupby
 from typing import Any
 
 from llguidance import LLMatcher
 from llguidance.hf import from_tokenizer
 
 from treespec.serving._checks import RequestError
-from treespec.serving._requests import Query, Tool
+from treespec.serving._formats import Format
+from treespec.serving._parsing import PROMPT_TAIL
+from treespec.serving._requests import Query
+from treespec.serving._schemas import Schema, Tool, arguments_schema
+from treespec.serving._trial_worker import json_rule
+from treespec.serving._trials import Trials, unenforceable
 
-# The JSON's spacing is fixed. With flexible whitespace the grammar would force no tokens, and a
-# model could write spaces for ever.
-SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-CALL_START, CALL_ARGUMENTS = '{"name": ', ', "arguments": '
-NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
+ANY_TEXT = r"/(.|\n)*/"
 
 
 class Grammars:
-    def __init__(self, tokenizer: Any, vocabulary: int, end_tokens: list[int]) -> None:
+    def __init__(
+        self, tokenizer: Any, vocabulary: int, end_tokens: list[int], form: Format
+    ) -> None:
+        self.trials, self._format = Trials(), form
         self._fallback, self._tokenizer = tokenizer, None
         self._unsupported_reason = "it has no EOS token"
         try:
@@ -33,53 +38,84 @@ class Grammars:
             return bytes(self._fallback.decode([token]), "utf-8")
         return self._tokenizer.decode_bytes([token])
 
-    def is_special(self, token: int) -> bool:
-        """Whether llguidance treats the token as special, so that no grammar text matches it."""
-        return self._tokenizer is not None and self._tokenizer.is_special_token(token)
+    def for_answer(self, query: Query, prompt: list[int]) -> LLMatcher | None:
+        """Returns a matcher for the query's required call or JSON schema, if it has one.
 
-    def for_answer(self, query: Query, reasoning_end: int | None) -> LLMatcher:
-        """Returns a matcher for a call of a required tool, or else for the query's JSON schema.
-
-        With `reasoning_end`, the answer begins with free text, which that token ends.
+        It also refuses strict tools that could not be enforced. It may block for seconds.
         """
-        if query.required_tools:
-            field, body = "tool_choice", " | ".join(map(_call, query.required_tools))
-        else:
-            field, body = query.schema_field, _json(query.schema or {})
-        reasoning = "" if reasoning_end is None else rf"/(.|\n)*/ <[{reasoning_end}]> /\n{{0,2}}/"
-        return self._matcher(f"start: {reasoning} ({body})", field)
-
-    def for_arguments(self, tool: Tool) -> LLMatcher:
-        return self._matcher(f"start: {_arguments(tool)}", "tools")
-
-    def accepts(self, matcher: LLMatcher, value: Any) -> bool:
-        assert self._tokenizer is not None
-        tokens = self._tokenizer.tokenize_str(json.dumps(value, ensure_ascii=False))
-        matcher = matcher.deep_copy()
-        return matcher.consume_tokens(tokens) and matcher.is_accepting()
-
-    def _matcher(self, lark: str, field: str) -> LLMatcher:
+        field = query.grammar_field
         if self._tokenizer is None:
             raise RequestError(
-                field, f"cannot be enforced for this model, as {self._unsupported_reason}"
+                field or "tools",
+                f"cannot be enforced for this model, as {self._unsupported_reason}",
             )
+        wanted = [*map(arguments_schema, query.required_tools)]
+        wanted = wanted or ([query.schema] if query.schema else [])
+        fine = self.trials.enforceable([*wanted, *query.strict_tools.values()])
+        if field is None:
+            return None
+        rules = [*map(_rule, wanted, fine)]
+        bodies = [*map(_call, query.required_tools, rules)] or rules
+        answers = [f"{self._literal(self._format.answer_start)} ({' | '.join(bodies)})"]
+        if query.tools and not query.required_tools:
+            answers += self._native_calls(query.tools, field)
+        reasoning, definitions = self._reasoning(query, prompt)
+        return self._matcher(f"start: {reasoning} ({' | '.join(answers)})\n{definitions}", field)
+
+    def _native_calls(self, tools: list[Tool], field: str) -> list[str]:
+        """Returns rules for calls in the model's own format. Only their start is enforced."""
+        form = self._format
+        if not form.call_starts:
+            problem = 'would rule out the calls of this model, so set tool_choice to "none"'
+            raise RequestError(field, problem)
+        rules = [f"{self._literal(each)} <[*]>*" for each in form.call_starts]
+        names = {"enum": [each["function"]["name"] for each in tools]}
+        parts = {"name": names, "parameters": {"type": "object"}}
+        bare = {"properties": parts, "required": [*parts], "additionalProperties": False}
+        return rules + [json_rule({"type": "object"} | bare)] * form.has_bare_calls
+
+    def _reasoning(self, query: Query, prompt: list[int]) -> tuple[str, str]:
+        """Returns the rule for what may come before the answer, and any rules that it refers to."""
+        if (tags := self._format.reasoning) is None:
+            return "", ""
+        tail = b"".join(map(self.token_bytes, prompt[-PROMPT_TAIL:])).decode(errors="replace")
+        close = self._literal(tags.close)
+        # Free text holds no special token. A tag that is text must be made to end it.
+        thought = f"thought{'' if close.startswith('<[') else '[lazy]'}: {ANY_TEXT} {close}"
+        if tail.rstrip().endswith(tags.open.rstrip()):
+            return r"thought /\n{0,2}/", thought
+        is_off = query.template_variables.get("enable_thinking") is False
+        if is_off or tail.rstrip().endswith(tags.close) or not self._format.reasons:
+            return "", ""
+        return rf"({self._literal(tags.open)} thought /\n{{0,2}}/)?", thought
+
+    def _literal(self, text: str) -> str:
+        """Returns the rule for a text, in which special tokens must be named by their ids."""
+        assert self._tokenizer is not None
+        tokenizer, parts = self._tokenizer, list[str]()
+        tokens = tokenizer.tokenize_str(text, parse_special=True)
+        for is_special, run in groupby(tokens, tokenizer.is_special_token):
+            if is_special:
+                parts += [f"<[{each}]>" for each in run]
+            else:
+                parts.append(json.dumps(tokenizer.decode_str([*run])))
+        return " ".join(parts)
+
+    def _matcher(self, lark: str, field: str) -> LLMatcher:
+        assert self._tokenizer is not None
         matcher = LLMatcher(self._tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0)
         # The first mask is the slowest to compute, so do it here and not on the engine's thread.
         matcher.compute_bitmask()
         if matcher.is_error():
-            problem = matcher.get_error().partition("\n")[0]
-            raise RequestError(field, f"has a schema that cannot be enforced: {problem}")
+            raise unenforceable(field, matcher.get_error().partition("\n")[0])
         return matcher
 
 
-def _json(schema: dict[str, Any]) -> str:
-    return f"%json {json.dumps(schema | {'x-guidance': SPACING})}"
+def _rule(schema: Schema, compiles: bool) -> str:
+    """A schema that is not strict, and does not compile, still gives the JSON its outer type."""
+    return json_rule(schema.value if compiles else {"type": schema.value.get("type", "object")})
 
 
-def _arguments(tool: Tool) -> str:
-    return _json({"type": "object"} | (tool["function"].get("parameters") or NO_PARAMETERS))
-
-
-def _call(tool: Tool) -> str:
-    start = CALL_START + json.dumps(tool["function"]["name"]) + CALL_ARGUMENTS
-    return f'{json.dumps(start)} {_arguments(tool)} "}}"'
+def _call(tool: Tool, arguments: str) -> str:
+    start = f'{{"name": {json.dumps(tool["function"]["name"])}, "arguments": '
+    return f'{json.dumps(start)} {arguments} "}}"'

@@ -1,5 +1,6 @@
 """Loads a model to serve. It takes the same model names as transformers' own server."""
 
+from pathlib import Path
 from typing import Any
 
 from transformers.cli.serving.model_manager import ModelLoader
@@ -16,8 +17,11 @@ def load(
 
     With `learns`, all requests share one lookup drafter, which learns from each of them.
     """
+    path = Path(name)
+    # transformers names a GGUF file as FOLDER:FILE.
+    source = f"{path.parent}:{path.name}" if path.suffix == ".gguf" and path.is_file() else name
     try:
-        model, processor = ModelLoader(device=device, dtype=dtype).load_model_and_processor(name)
+        model, processor = ModelLoader(device=device, dtype=dtype).load_model_and_processor(source)
     except (OSError, ValueError) as error:
         raise ValueError(f"cannot load the model {name}: {error}") from error
     lookup = drafters.Merged() if learns else None

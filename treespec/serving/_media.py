@@ -8,7 +8,6 @@ import re
 from base64 import b64decode, b64encode
 from collections.abc import Collection
 from http.client import HTTPException
-from io import BytesIO
 from time import monotonic
 from typing import Any
 from urllib.parse import urlsplit
@@ -16,7 +15,6 @@ from urllib.request import HTTPRedirectHandler, Request, build_opener
 
 # These limits apply to all the media of one request together.
 MAX_MEDIA_BYTES = 2**25
-MAX_PIXELS = 2**26
 MAX_FILES = 64
 MAX_SECONDS = 30
 # The magic bytes of each allowed format. Anything else is refused, because decoders also accept
@@ -45,10 +43,10 @@ FORMATS = {
 }
 
 
-def data_url(data: bytes, kind: str) -> str:
+def format_name(data: bytes, kind: str) -> str:
     for name, start in FORMATS[kind].items():
         if re.match(start, data, re.DOTALL):
-            return f"data:{kind}/{name};base64,{b64encode(data).decode()}"
+            return name
     raise ValueError(f"must be in one of these formats: {', '.join(FORMATS[kind])}")
 
 
@@ -69,7 +67,7 @@ class MediaReader:
 
     def __init__(self, hosts: Collection[str]) -> None:
         self.hosts, self.deadline = hosts, monotonic() + MAX_SECONDS
-        self.files = self.file_bytes = self.url_bytes = self.pixels = 0
+        self.files = self.file_bytes = self.url_bytes = 0
 
     def read(self, source: str, kind: str) -> str:
         self.files += 1
@@ -79,11 +77,7 @@ class MediaReader:
             data = self._fetch(source)
         else:
             data = self._counted(decoded(source))
-        url = data_url(data, kind)
-        if kind == "image":
-            self.pixels += _pixels(data)
-            if self.pixels > MAX_PIXELS:
-                raise ValueError(f"exceeds the limit of {MAX_PIXELS} pixels per request")
+        url = f"data:{kind}/{format_name(data, kind)};base64,{b64encode(data).decode()}"
         self.url_bytes += len(url)
         return url
 
@@ -131,16 +125,3 @@ class _SameHostRedirects(HTTPRedirectHandler):
         if not (stays and _is_allowed(newurl, self.hosts)):
             raise ValueError("redirects to another host, which is not followed")
         return super().redirect_request(req, fp, code, msg, headers, newurl)
-
-
-def _pixels(data: bytes) -> int:
-    """Reads the pixel count from the header alone, since a small file may decode to gigabytes."""
-    try:
-        from PIL import Image
-    except ImportError:  # Without Pillow, no model that takes images can have loaded.
-        return 0
-    try:
-        with Image.open(BytesIO(data), formats=[*map(str.upper, FORMATS["image"])]) as image:
-            return image.width * image.height
-    except Exception as error:  # Pillow's plug-ins raise errors of many kinds.
-        raise ValueError(f"is not an image that can be read: {error}") from None

@@ -3,7 +3,7 @@
 import logging
 import secrets
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,23 +15,36 @@ from treespec.decode._request import Request
 from treespec.hf._jobs import Job
 from treespec.hf._scheduler import Scheduler
 from treespec.serving._checks import RequestError
+from treespec.serving._formats import format_of
 from treespec.serving._grammars import Grammars
-from treespec.serving._parsing import (
-    GrammarParser,
-    Parser,
-    TemplateParser,
-    TextParser,
-    response_template,
-)
+from treespec.serving._parsing import Parser, RequiredCall, TextParser, chat_parser
 from treespec.serving._plain import plain_requests
-from treespec.serving._prompts import encode, media_kinds, template_names, tokenizer_of
+from treespec.serving._prompts import (
+    Encoder,
+    Prompt,
+    chat_templates,
+    media_kinds,
+    template_names,
+    tokenizer_of,
+)
 from treespec.serving._requests import Query, Served
 from treespec.targets._models import position_limit, text_config
 from treespec.targets.exactness._refusals import Refusal
 
 logger = logging.getLogger("treespec.serving")
 LONGEST_CONTEXT = 2**20  # for a model whose config gives none
-DEFAULT_NEW_TOKENS = 1024
+MAX_SCORES = 2**19  # log-probabilities of prompts' tokens and their alternatives, in one request
+
+
+@dataclass
+class Task:
+    """One choice that is ready to be decoded."""
+
+    prompt: Prompt
+    request: Request
+    parser: Parser
+    job: Job | None  # None if the engine cannot run the model
+    plain_keywords: dict[str, Any] = field(default_factory=dict)  # for `decode_plainly`
 
 
 @dataclass
@@ -40,12 +53,7 @@ class Prepared:
 
     prompt_tokens: int
     prediction: list[int]
-    strict_tools: dict[str, Any]  # the matcher for each strict tool's arguments, by the tool's name
-    parsers: list[Parser]  # one for each choice
-    requests: list[Request]  # one for each choice
-    jobs: list[Job]  # one for each choice, or empty if the engine cannot run the model
-    # `generate`'s keywords for `decode_plainly`, if there are no jobs
-    plain_keywords: dict[str, Any]
+    tasks: list[Task]
 
 
 class ServedModel:
@@ -68,13 +76,19 @@ class ServedModel:
         ends = model.generation_config.eos_token_id
         self.end_tokens = [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
         vocabulary, kinds = text_config(model).vocab_size, media_kinds(processor)
+        shipped = getattr(self.tokenizer, "response_template", None)
+        self.format = format_of("\n".join(chat_templates(processor)), shipped)
         self.served = Served(
             name, context, vocabulary, *template_names(processor), kinds, media_hosts
         )
         self.added_tokens = {
             at: each.content for at, each in self.tokenizer.added_tokens_decoder.items()
         }
-        self.grammars = Grammars(self.tokenizer, vocabulary, self.end_tokens)
+        # A fine-tune often ends its turns with another token than the EOS in its config.
+        turn_ends = self.tokenizer.eos_token, *self.format.ends
+        others = [at for at, text in self.added_tokens.items() if text in turn_ends]
+        self.turn_ends = [*dict.fromkeys(self.end_tokens + others)]
+        self.grammars = Grammars(self.tokenizer, vocabulary, self.turn_ends, self.format)
         self.scheduler: Scheduler | None = None
         try:
             if not model.config.is_encoder_decoder:
@@ -98,41 +112,52 @@ class ServedModel:
             raise job.request.error
         return scheduler
 
-    def prepare(self, query: Query) -> Prepared:
-        """Tokenizes the query, and builds each choice's request and parser.
+    def ends_of(self, query: Query) -> list[int]:
+        """Returns the tokens that end the query's answers, unless it has `ignore_eos`."""
+        return self.end_tokens if query.texts else self.turn_ends
 
-        Tokenizing is not thread-safe, so only one thread at a time may call this.
-        """
-        inputs = encode(self.processor, query)
-        ids, context = inputs.pop("input_ids")[0].tolist(), self.served.context
-        if not 0 < len(ids) < context:
-            raise RequestError(
-                query.prompt_field, f"must have 1 to {context - 1} tokens, got {len(ids)}"
-            )
-        keywords = self._settings(query, len(ids))
-        for name, value in inputs.items():
-            keywords[name] = value.to(self.model.device) if isinstance(value, Tensor) else value
-        predicted = query.given.get("prediction", "")
-        prediction = self.tokenizer.encode(predicted, add_special_tokens=False)
+    def encode(self, query: Query, encoder: Encoder) -> list[Prompt]:
+        prompts, context = encoder.encode(query), self.served.context
+        for length in (len(each.ids) for each in prompts):
+            if not 0 < length < context:
+                problem = f"must have 1 to {context - 1} tokens, got {length}"
+                raise RequestError(query.prompt_field, problem)
+        scores = (
+            sum(len(each.ids) for each in prompts) * query.choices * (1 + (query.logprobs or 0))
+        )
+        if query.scores_prompts and scores > MAX_SCORES:
+            raise RequestError("echo", f"may ask for {MAX_SCORES} log-probabilities, got {scores}")
+        return prompts
+
+    def prepare(
+        self, query: Query, prompts: list[Prompt], grammar: Any, encoder: Encoder
+    ) -> Prepared:
+        """Builds each choice's request and parser."""
+        predicted, context = query.given.get("prediction", ""), self.served.context
+        prediction = encoder.tokenizer.encode(predicted, add_special_tokens=False)
         if len(prediction) > context:
             raise RequestError("prediction", f"must have at most {context} tokens")
-        strict_tools = {
-            each["function"]["name"]: self.grammars.for_arguments(each)
-            for each in query.tools
-            if each["function"].get("strict")
-        }
-        grammar, parsers = self._grammar_and_parsers(query, ids)
-        (first, *others), jobs = self._generators(query), []
+        known_text = {"prediction": prediction, "grammar": grammar}
+        tasks = [t for each in prompts for t in self._tasks(query, each, known_text, encoder)]
+        return Prepared(sum(len(each.ids) for each in prompts), prediction, tasks)
+
+    def _tasks(
+        self, query: Query, prompt: Prompt, known_text: dict[str, Any], encoder: Encoder
+    ) -> list[Task]:
+        keywords = self._settings(query, len(prompt.ids)) | {"tokenizer": encoder.tokenizer}
+        for name, value in prompt.inputs.items():
+            keywords[name] = value.to(self.model.device) if isinstance(value, Tensor) else value
+        prompt.inputs = {}  # The engine frees media after the prefill.
+        first, *others = generators = self._generators(query)
         if self.scheduler is None:
-            requests = plain_requests(query, ids, keywords, self.end_tokens, [first, *others])
-        else:
-            known_text: dict[str, Any] = {"prediction": prediction, "grammar": grammar}
-            first_choice = {"generator": first, "logprobs": query.logprobs}
-            jobs = [self.scheduler.read(ids, None, keywords | known_text | first_choice)]
-            jobs += [jobs[0].another_choice(each, **known_text) for each in others]
-            requests = [each.request for each in jobs]
-        plain_keywords = {} if jobs else keywords
-        return Prepared(len(ids), prediction, strict_tools, parsers, requests, jobs, plain_keywords)
+            requests = plain_requests(query, prompt.ids, keywords, generators)
+            return [Task(prompt, e, self._parser(query, prompt), None, keywords) for e in requests]
+        first_choice = {"generator": first, "logprobs": query.logprobs}
+        job = self.scheduler.read(prompt.ids, None, keywords | known_text | first_choice)
+        if query.scores_prompts:
+            job.score_prompt()
+        jobs = [job, *(job.another_choice(each, **known_text) for each in others)]
+        return [Task(prompt, each.request, self._parser(query, prompt), each) for each in jobs]
 
     def _generators(self, query: Query) -> list[torch.Generator]:
         """Returns a generator for each choice, so that no choice's samples depend on another's."""
@@ -142,34 +167,26 @@ class ServedModel:
 
     def _settings(self, query: Query, prompt_tokens: int) -> dict[str, Any]:
         given, settings = query.given, dict(query.settings)
-        default = max(self.model.generation_config.max_new_tokens or 0, DEFAULT_NEW_TOKENS)
-        room = self.served.context - prompt_tokens
-        settings["max_new_tokens"] = min(settings.get("max_new_tokens", default), room)
+        room, config = self.served.context - prompt_tokens, self.model.generation_config
+        # An answer of no tokens still needs its prefill, which always gives one.
+        settings["max_new_tokens"] = max(1, min(settings.get("max_new_tokens", room), room))
+        settings["eos_token_id"] = None if given.get("ignore_eos") else self.ends_of(query) or None
+        if settings.get("do_sample", config.do_sample) and config.top_k is None:
+            settings.setdefault("top_k", 0)  # transformers would take 50.
         if "logit_bias" in given:
             settings["sequence_bias"] = {(int(k),): v for k, v in given["logit_bias"].items()}
         penalties = given.get("frequency_penalty", 0), given.get("presence_penalty", 0)
         if any(penalties):
             settings["logits_processor"] = [Penalties(prompt_tokens, *penalties)]
-        return settings | {"tokenizer": self.tokenizer, "num_return_sequences": 1}
+        return settings | {"num_return_sequences": 1}
 
-    def _grammar_and_parsers(self, query: Query, ids: list[int]) -> tuple[Any, list[Parser]]:
-        tokenizer, choices = self.tokenizer, range(query.choices)
-        template = response_template(self.processor, self.model.config, bool(query.tools))
-        template = None if isinstance(query.prompt, str) else template
-        if query.schema is None and not query.required_tools:
-            if template is None:
-                return None, [TextParser(tokenizer) for _ in choices]
-            return None, [TemplateParser(template, tokenizer, ids, query.tools) for _ in choices]
-        close = template and TemplateParser(template, tokenizer, ids, []).reasoning_end()
-        close_ids = tokenizer.encode(close or "", add_special_tokens=False)
-        reasoning_end_id = (
-            close_ids[0] if len(close_ids) == 1 and self.grammars.is_special(close_ids[0]) else None
-        )
-        ends, is_call = {*self.end_tokens}, bool(query.required_tools)
-        parsers: list[Parser] = [
-            GrammarParser(tokenizer, ends, reasoning_end_id, is_call) for _ in choices
-        ]
-        return self.grammars.for_answer(query, reasoning_end_id), parsers
+    def _parser(self, query: Query, prompt: Prompt) -> Parser:
+        if query.texts:
+            continued = () if self.model.config.is_encoder_decoder else prompt.ids
+            return TextParser(self.tokenizer, continued)
+        if query.required_tools:
+            return RequiredCall(chat_parser(self.format, self.tokenizer, prompt.ids, []))
+        return chat_parser(self.format, self.tokenizer, prompt.ids, query.tools)
 
 
 @dataclass

@@ -1,36 +1,29 @@
-"""Parsers that turn an answer's tokens into pieces of text, reasoning and tool calls."""
+"""Parsers that turn an answer's tokens into pieces of text, reasoning and tool calls.
+
+A stream and a whole answer are made of the same pieces, so nothing later may trim them.
+"""
 
 import json
-from collections.abc import Set
+import re
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol
 
-from transformers.cli.serving.utils import (
-    ReasoningText,
-    ToolCall,
-    get_response_template,
-    response_events_to_chunks,
-)
-from transformers.utils.chat_parsing import ResponseParser
+from transformers.cli.serving.utils import ReasoningText, ToolCall
+from transformers.utils.chat_parsing import ResponseParser, parse_response
 
-from treespec.serving._grammars import CALL_ARGUMENTS, CALL_START
-from treespec.serving._requests import Tool
+from treespec.serving._formats import Field, Format
+from treespec.serving._schemas import Tool, with_plain_types
 
 Piece = str | ToolCall  # Reasoning is a `ReasoningText`, which is a kind of `str`.
-REASONING_FIELDS = "reasoning_content", "thinking"
+PROMPT_TAIL = 64  # tokens, enough for all that a chat template writes of the answer's turn
+# Blank lines after a marker only set the text off, as does one space. Indentation is the text's.
+AFTER_MARKER = re.compile(r"\A(?:\s*\n| (?=\S))")
 
 
 class AnswerError(RuntimeError):
     """The request was valid, but the server could not produce its answer."""
-
-
-def arguments_of(call: ToolCall) -> dict[str, Any] | None:
-    """Returns the call's arguments, or None if they are not a complete JSON object."""
-    try:
-        found = json.loads(call.arguments)
-    except ValueError:
-        return None
-    return found if isinstance(found, dict) else None
 
 
 class Parser(Protocol):
@@ -45,10 +38,13 @@ class TextParser:
     again with the new ones. A token that ends inside a character is held until that is complete.
     """
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, continued: Sequence[int] = ()) -> None:
+        """`continued` is the text that the answer goes on from, if it does not start its own."""
         options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
         self._decode = partial(tokenizer.decode, **options)
-        self._previous: list[int] = []
+        tails = ([*continued[-count:]] for count in range(1, 9))
+        whole = (each for each in tails if (text := self._decode(each)) and "\ufffd" not in text)
+        self._previous: list[int] = next(whole, [])
         self._held: list[int] = []
 
     def feed(self, token: int) -> list[Piece]:
@@ -67,83 +63,118 @@ class TextParser:
 
 
 class TemplateParser:
-    """Wraps transformers' parser, which knows how the model marks its reasoning and tool calls."""
+    """Finds reasoning and calls with transformers' parser, and drops the whitespace around them."""
 
     def __init__(
-        self, template: dict[str, Any], tokenizer: Any, prompt: list[int], tools: list[Tool]
+        self,
+        template: dict[str, Any],
+        readers: Sequence[Field],
+        tokenizer: Any,
+        prompt: list[int],
+        tools: list[Tool],
     ) -> None:
-        tools_given: list[Any] = tools
-        self._parser = ResponseParser(template, prompt, tools=tools_given, tokenizer=tokenizer)
-        self._template, self._events = template, list(self._parser.initial_events)
-
-    def reasoning_end(self) -> str | None:
-        """Returns the text that closes the reasoning, if the prompt has left reasoning open."""
-        regions = [each for each in self._events if each["type"] != "region_chunk"]
-        if not regions or regions[-1]["type"] != "region_open":
-            return None
-        field = regions[-1]["field"]
-        close = self._template["fields"][field].get("close")
-        return close if field in REASONING_FIELDS and isinstance(close, str) else None
+        self._parser = ResponseParser(template, prompt[-PROMPT_TAIL:], tokenizer=tokenizer)
+        self._readers, self._tools = readers, tools
+        self._has_reasoning = self._has_text = self._follows_marker = False
+        # Whitespace at the end so far, which is held until more of the same kind follows.
+        self._reasoning_gap = self._text_gap = ""
 
     def feed(self, token: int) -> list[Piece]:
-        events, self._events = self._events, []
-        try:
-            return response_events_to_chunks(events + self._parser.feed([token]))
-        except (ValueError, KeyError, TypeError) as error:
-            raise AnswerError(f"the model wrote a call that cannot be read: {error}") from error
+        return self._pieces(self._parser.feed([token]))
 
     def end(self) -> list[Piece]:
-        try:
-            return response_events_to_chunks(self._parser.finalize()[1])
-        except (ValueError, KeyError, TypeError):  # The answer was cut off inside a call.
-            return []
+        pieces = self._pieces(self._parser.finalize()[1])
+        return pieces if self._follows_marker else [*pieces, self._text_gap]
+
+    def _pieces(self, events: list[dict[str, Any]]) -> list[Piece]:
+        pieces: list[Piece] = []
+        for event in events:
+            match event["type"], event["field"]:
+                case "region_chunk", "reasoning_content":
+                    pieces.append(self._reasoning(event["text"]))
+                case "region_chunk", _:
+                    pieces.append(self._text(event["text"]))
+                case "region_close", "reasoning_content":
+                    self._follows_marker, self._reasoning_gap = True, "\n"
+                case "region_close", "tool_calls":
+                    calls = self._calls(event["value"])
+                    pieces += calls or [self._text(event["value"])]
+                    self._follows_marker = bool(calls)
+        return [each for each in pieces if each]
+
+    def _reasoning(self, new: str) -> ReasoningText:
+        text = self._reasoning_gap + new
+        text = text if self._has_reasoning else text.lstrip()
+        kept = text.rstrip()
+        self._reasoning_gap = text[len(kept) :]
+        self._has_reasoning |= bool(kept)
+        return ReasoningText(kept)
+
+    def _text(self, new: str) -> str:
+        text = self._text_gap + new
+        if self._follows_marker and not self._has_text and text.strip():
+            text = AFTER_MARKER.sub("", text)
+        # Whitespace is held only if it may prove to be beside a marker.
+        is_held = self._tools or (self._follows_marker and not text.strip())
+        kept = text.rstrip() if is_held else text
+        self._text_gap = text[len(kept) :]
+        if kept:
+            self._has_text, self._follows_marker = True, False
+        return kept
+
+    def _calls(self, text: str) -> list[ToolCall]:
+        """Returns the calls that the text spells, or none if it cannot be read."""
+        tools: list[Any] = [
+            with_plain_types(t) for t in self._tools if t["function"]["name"] in text
+        ]
+        for reader in self._readers:
+            template = {"start_anchor_pattern": r"\Z", "fields": {"calls": reader}}
+            with suppress(ValueError, LookupError, TypeError, ArithmeticError, RecursionError):
+                found = parse_response(text, template, prefix="", tools=tools)["calls"]
+                return _calls_in(found)
+        return []
 
 
-def response_template(processor: Any, config: Any, has_tools: bool) -> dict[str, Any] | None:
-    """Returns the model's template for parsing responses, or None if it has none.
+def _calls_in(value: Any) -> list[ToolCall]:
+    if isinstance(value, list):
+        return [call for each in value for call in _calls_in(each)]
+    if "function" in value and isinstance(value["function"], dict):
+        value = value["function"]
+    if not isinstance(value["name"], str) or not value["name"].isprintable():
+        raise TypeError("a function's name must be text")
+    arguments = value.get("arguments", value.get("parameters"))
+    if arguments is None and value.keys() - {"name", "arguments", "parameters", "type", "id"}:
+        raise ValueError("the arguments are under an unknown key")
+    if isinstance(arguments, str):
+        return [ToolCall(value["name"], arguments.encode().decode())]  # A surrogate raises.
+    text = json.dumps({} if arguments is None else arguments, allow_nan=False)
+    return [ToolCall(value["name"], text)]
 
-    Without tools, the template loses its tool call field, so what looks like a call stays text.
-    """
-    template = get_response_template(processor, config)
-    if template is None or has_tools:
-        return template
-    fields = {name: each for name, each in template["fields"].items() if name != "tool_calls"}
-    return template | {"fields": fields}
 
+class RequiredCall:
+    """Reads the text of another parser as the JSON of one call, which a grammar has enforced."""
 
-class GrammarParser:
-    """Parses an answer that was decoded under a grammar from `Grammars.for_answer`.
-
-    Reasoning or tool call markers inside the JSON are treated as ordinary text.
-    """
-
-    def __init__(
-        self, tokenizer: Any, end_tokens: Set[int], reasoning_end: int | None, is_call: bool
-    ) -> None:
-        self._text, self._end_tokens = TextParser(tokenizer), end_tokens
-        self._reasoning_end, self._is_call = reasoning_end, is_call
-        self._json, self._saw_end_token = "", False
+    def __init__(self, parser: Parser) -> None:
+        self._parser, self._json = parser, ""
 
     def feed(self, token: int) -> list[Piece]:
-        if token == self._reasoning_end:
-            self._reasoning_end = None
-            return []
-        self._saw_end_token = token in self._end_tokens
-        return [] if self._saw_end_token else self._classified(self._text.feed(token))
+        return self._reasoning_in(self._parser.feed(token))
 
     def end(self) -> list[Piece]:
-        pieces = self._classified(self._text.end())
-        name, has_name, arguments = self._json.removeprefix(CALL_START).partition(CALL_ARGUMENTS)
-        if self._is_call and has_name:
-            pieces.append(
-                ToolCall(json.loads(name), arguments[:-1] if self._saw_end_token else arguments)
-            )
-        return pieces
+        pieces = self._reasoning_in(self._parser.end())
+        try:
+            name = json.loads(self._json)["name"]
+        except (ValueError, RecursionError):  # The answer was cut off.
+            return [*pieces, self._json]
+        return [*pieces, ToolCall(name, self._json.partition(', "arguments": ')[2][:-1])]
 
-    def _classified(self, pieces: list[Piece]) -> list[Piece]:
-        text = "".join(map(str, pieces))
-        if self._reasoning_end is not None:
-            return [ReasoningText(text)]
-        text = text if self._json else text.lstrip()
-        self._json += text
-        return [] if self._is_call else [text]
+    def _reasoning_in(self, pieces: list[Piece]) -> list[Piece]:
+        self._json += "".join(each for each in pieces if type(each) is str)
+        return [each for each in pieces if isinstance(each, ReasoningText)]
+
+
+def chat_parser(form: Format, tokenizer: Any, prompt: list[int], tools: list[Tool]) -> Parser:
+    """Without tools, what looks like a call stays text."""
+    if (template := form.template(has_tools=bool(tools))) is None:
+        return TextParser(tokenizer)
+    return TemplateParser(template, form.readers, tokenizer, prompt, tools)

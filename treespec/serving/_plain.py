@@ -15,18 +15,11 @@ def plain_requests(
     query: Query,
     ids: list[int],
     keywords: dict[str, Any],
-    end_tokens: list[int],
     generators: list[torch.Generator],
 ) -> list[Request]:
-    needs = {
-        "tool_choice": query.required_tools or None,
-        query.schema_field: query.schema,
-        "logprobs": query.logprobs,
-    }
-    for field, value in needs.items():
-        if value is not None:
-            raise RequestError(field, "needs treespec's engine, which cannot run this model")
-    limit, ends = keywords["max_new_tokens"], {*end_tokens}
+    if field := query.grammar_field or (query.logprobs is not None and "logprobs"):
+        raise RequestError(field, "needs treespec's engine, which cannot run this model")
+    limit, ends = keywords["max_new_tokens"], {*(keywords["eos_token_id"] or ())}
     return [
         Request(prompt=ids, limit=limit, end_tokens=ends, sampling=Sampling(generator=each))
         for each in generators

@@ -25,11 +25,14 @@ from treespec.serving._checks import (
     unused,
 )
 from treespec.serving._messages import Message, MessageReader, with_instructions
+from treespec.serving._schemas import Schema, Tool, arguments_schema, checked_schema
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 MAX_CHOICES, MAX_LOGPROBS, MAX_BIASES, MAX_TOOLS = 16, 20, 1024, 128
 WITH_LOGPROBS = "message.output_text.logprobs"
-Tool = dict[str, Any]
+MAX_ANSWERS = 256  # for all the prompts of one request together
+# Without this, a model that wants to answer in prose would find a call likelier than JSON.
+SCHEMA_BESIDE_TOOLS = "Once you need no more tools, answer with JSON that fits this schema: {}\n\n"
 
 
 @dataclass(frozen=True)
@@ -60,16 +63,34 @@ class Query:
 
     given: dict[str, Any]  # the checked fields, under the names that the client used
     prompt_field: str
-    prompt: str | list[Message]
+    messages: list[Message]  # of a chat
+    texts: list[str | list[int]]  # the prompts of a text completion
+    size: int  # the bytes of text and media
     template_variables: dict[str, Any]
     tools: list[Tool]
     required_tools: list[Tool]  # If there are any, the answer is a call of one of them.
-    schema: dict[str, Any] | None  # the JSON schema that the answer must fit
-    schema_field: str
+    schema: Schema | None  # what the answer's text must fit
     settings: dict[str, Any]  # keywords of `generate`
     stops: list[str]
-    choices: int
+    choices: int  # for each prompt
     logprobs: int | None  # how many top alternatives to list for each token; None for no logprobs
+
+    @property
+    def grammar_field(self) -> str | None:
+        """The field that puts the answer under a grammar, if one does."""
+        if self.required_tools:
+            return "tool_choice"
+        return self.schema.field if self.schema else None
+
+    @property
+    def strict_tools(self) -> dict[str, Schema]:
+        """The schemas that calls are checked against once they are written, by the tool's name."""
+        schemas = {each["function"]["name"]: arguments_schema(each) for each in self.tools}
+        return {k: v for k, v in schemas.items() if v.is_strict and not self.required_tools}
+
+    @property
+    def scores_prompts(self) -> bool:
+        return bool(self.given.get("echo")) and self.logprobs is not None
 
 
 def read_query(route: str, text: bytes, served: Served) -> Query:
@@ -84,33 +105,34 @@ def read_query(route: str, text: bytes, served: Served) -> Query:
         checks["logit_bias"] = partial(_logit_bias, served.vocabulary)
     content = body.pop(name, None)
     given = fields(checks, body)
-    read: dict[str, Check] = {"messages": reader.messages, "input": reader.input, "prompt": string}
-    prompt = read[name](content, name)
-    if given.get("instructions"):
-        prompt = with_instructions(prompt, given["instructions"])
-    _check_size({**given, name: prompt}, served.most_text, reader.media.url_bytes)
-
+    read: dict[str, Check] = {"messages": reader.messages, "input": reader.input}
+    prompt = read.get(name, partial(_texts, served.vocabulary))(content, name)
+    size = _checked_size({**given, name: prompt}, served.most_text, reader.media.url_bytes)
+    messages, texts = (list[Message](), prompt) if route == COMPLETIONS else (prompt, list[Any]())
+    if len(texts) * given.get("n", 1) > MAX_ANSWERS:
+        raise RequestError(name, f"may ask for at most {MAX_ANSWERS} answers, counting n for each")
     tools, required = _tools_in_use(given, served)
-    schema_field = "text" if route == RESPONSES else "response_format"
-    schema = given.get(schema_field)
-    if schema is not None and tools and not required:
-        raise RequestError(
-            schema_field, 'would rule out any tool call, so set tool_choice to "none"'
-        )
+    schema = given.get("text" if route == RESPONSES else "response_format")
+    if schema and tools and not required:
+        shown = SCHEMA_BESIDE_TOOLS.format(json.dumps(schema.value, ensure_ascii=False))
+        messages = with_instructions(messages, shown, schema.field)
+    if given.get("instructions"):
+        messages = with_instructions(messages, given["instructions"], "instructions")
     settings = _settings(given)
-    if settings.get("min_new_tokens") and (schema is not None or required):
-        raise RequestError(
-            "generation_config.min_new_tokens", "cannot be used with a schema or a required tool"
-        )
+    prolonging = {"generation_config.min_new_tokens": settings.get("min_new_tokens")}
+    for field, value in (prolonging | {"ignore_eos": given.get("ignore_eos")}).items():
+        if value and (schema or required):
+            raise RequestError(field, "cannot be used with a schema or a required tool")
     return Query(
         given=given,
         prompt_field=name,
-        prompt=prompt,
+        messages=messages,
+        texts=texts,
+        size=size + reader.media.url_bytes,
         template_variables=_template_variables(given, served),
         tools=tools,
         required_tools=required,
         schema=schema,
-        schema_field=schema_field,
         stops=given.get("stop", settings.pop("stop_strings", [])),
         settings=settings,
         choices=_choices(given),
@@ -118,7 +140,21 @@ def read_query(route: str, text: bytes, served: Served) -> Query:
     )
 
 
-def _check_size(found: dict[str, Any], most: int, media_bytes: int) -> None:
+def _texts(vocabulary: int, value: Any, field: str) -> list[str | list[int]]:
+    """Checks a text completion's prompt: a string, a list of tokens, or a list of either."""
+    is_several = isinstance(value, list) and value and isinstance(value[0], str | list)
+    texts = value if is_several else [value]
+    for text in texts:
+        is_tokens = isinstance(text, list) and all(
+            type(each) is int and 0 <= each < vocabulary for each in text
+        )
+        if not (is_tokens or isinstance(text, str)):
+            problem = f"must be a string, a list of tokens below {vocabulary}, or a list of those"
+            raise RequestError(field, problem)
+    return list(texts)
+
+
+def _checked_size(found: dict[str, Any], most: int, media_bytes: int) -> int:
     size = -media_bytes
     for name, value in found.items():
         try:
@@ -127,6 +163,7 @@ def _check_size(found: dict[str, Any], most: int, media_bytes: int) -> None:
             raise RequestError(name, "must be valid Unicode, and not nested so deeply") from None
         if size > most:
             raise RequestError(name, f"exceeds the limit of {most} bytes of text per request")
+    return size
 
 
 def _settings(given: dict[str, Any]) -> dict[str, Any]:
@@ -151,10 +188,6 @@ def _choices(given: dict[str, Any]) -> int:
 
 def _logprobs(given: dict[str, Any], route: str) -> int | None:
     if route == COMPLETIONS:
-        if given.get("echo") and "logprobs" in given:
-            raise RequestError(
-                "echo", "cannot be used with logprobs, as this server computes none for a prompt"
-            )
         return given.get("logprobs")
     top: int = given.get("top_logprobs", 0)
     if route == CHAT and top and not given.get("logprobs"):
@@ -210,6 +243,11 @@ def _temperature(value: Any, field: str) -> float:
     return temperature if temperature >= 1e-5 else 0.0
 
 
+def _top_k(value: Any, field: str) -> int:
+    """Other servers take -1 for no limit."""
+    return max(0, int(integer(-1, 2**31 - 1)(value, field)))
+
+
 def _stops(value: Any, field: str) -> list[str] | None:
     given = [value] if isinstance(value, str) else typed(value, list, field)
     stops = [each for each in given if string(each, field)]
@@ -246,15 +284,17 @@ def _unnested(given: dict[str, Any], key: str, field: str) -> tuple[dict[str, An
     return {name: value for name, value in given.items() if name != "type"}, field
 
 
-def _tools(value: Any, field: str) -> list[Tool]:
+def _tools(value: Any, field: str, *, never_used: Collection[str] = ()) -> list[Tool]:
     if len(given := objects(value, field)) > MAX_TOOLS:
         raise RequestError(field, f"may have at most {MAX_TOOLS} functions")
     tools = []
     for at, tool in enumerate(given):
+        if tool.get("type") in [*never_used]:
+            continue
         one_of("function")(tool.get("type", "function"), f"{field}[{at}].type")
         function, details_field = _unnested(tool, "function", f"{field}[{at}]")
         string(function.get("name"), f"{details_field}.name")
-        mapping(function.get("parameters") or {}, f"{details_field}.parameters")
+        checked_schema(function.get("parameters") or {}, f"{details_field}.parameters")
         tools.append({"type": "function", "function": function})
     return tools
 
@@ -267,12 +307,14 @@ def _tool_choice(value: Any, field: str) -> Any:
     return {"type": "function", "name": string(function.get("name"), f"{details_field}.name")}
 
 
-def _schema(value: Any, field: str) -> dict[str, Any] | None:
+def _schema(value: Any, field: str) -> Schema | None:
+    name = field.partition(".")[0]
     kind = mapping(value, field).get("type")
     if one_of("text", "json_object", "json_schema")(kind, f"{field}.type") != "json_schema":
-        return {"type": "object"} if kind == "json_object" else None
+        return Schema({"type": "object"}, True, name) if kind == "json_object" else None
     details, details_field = _unnested(value, "json_schema", field)
-    return mapping(details.get("schema"), f"{details_field}.schema")
+    schema = checked_schema(details.get("schema"), f"{details_field}.schema")
+    return Schema(schema, details.get("strict") is not False, name)
 
 
 def _text(value: Any, field: str) -> Any:
@@ -307,17 +349,22 @@ SETTINGS: dict[str, Check] = {
 }
 # Maps request fields to keywords of `generate`. If a request has several fields for one keyword,
 # the last in this order wins.
-KEYWORDS = {"temperature": "temperature", "top_p": "top_p"} | dict.fromkeys(
+_SAMPLING = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
+KEYWORDS = {name: name for name in _SAMPLING} | dict.fromkeys(
     ("max_tokens", "max_completion_tokens", "max_output_tokens"), "max_new_tokens"
 )
 _ALL_ROUTES: dict[str, Check] = {
     "generation_config": _generation_config,
-    "temperature": _temperature,
-    "top_p": number(0, 1),
+    **{name: SETTINGS[name] for name in _SAMPLING},
+    "top_k": _top_k,
+    "ignore_eos": flag,
     "seed": integer(-(2**63), 2**64 - 1),
     "stream": flag,
-    "stream_options": partial(fields, {"include_usage": flag, "include_obfuscation": unused}),
-    "user": unused,
+    "stream_options": partial(
+        fields,
+        {"include_usage": flag, "include_obfuscation": unused, "continuous_usage_stats": unused},
+    ),
+    **dict.fromkeys(("user", "metadata", "client_metadata", "request_id"), unused),
 }
 _CHAT_AND_COMPLETIONS: dict[str, Check] = _ALL_ROUTES | {
     "max_tokens": integer(1),
@@ -332,7 +379,7 @@ _CHAT_AND_RESPONSES: dict[str, Check] = _ALL_ROUTES | {
     "parallel_tool_calls": flag,
     "top_logprobs": integer(0, MAX_LOGPROBS),
     "chat_template_kwargs": mapping,
-    **dict.fromkeys(("metadata", "safety_identifier", "service_tier", "store"), unused),
+    **dict.fromkeys(("safety_identifier", "service_tier", "store"), unused),
     **{f"prompt_cache_{name}": unused for name in ("key", "options", "retention")},
 }
 _CHAT: dict[str, Check] = {
@@ -347,11 +394,15 @@ _CHAT: dict[str, Check] = {
 _COMPLETIONS: dict[str, Check] = {
     "logprobs": integer(0, MAX_LOGPROBS),
     "echo": flag,
+    "max_tokens": integer(0),
     "best_of": integer(1),
     "suffix": one_of(""),
 }
 _RESPONSES: dict[str, Check] = {
     "max_output_tokens": integer(1),
+    # Codex offers OpenAI's own search in every request. A model need not use a tool that it is
+    # offered, and a `tool_choice` that demands this one is refused.
+    "tools": partial(_tools, never_used=("web_search", "web_search_preview")),
     "instructions": string,
     "text": _text,
     "include": _include,

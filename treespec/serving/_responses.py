@@ -7,6 +7,7 @@ from typing import Any
 from transformers.cli.serving.utils import ReasoningText, ToolCall
 
 from treespec.serving._answers import Answer
+from treespec.serving._checks import RequestError
 from treespec.serving._completions import Json, call_id, event
 from treespec.serving._parsing import AnswerError, Piece
 
@@ -21,9 +22,6 @@ class Response:
     async def whole(self) -> Json:
         *_, (_, last) = [each async for each in self._events()]
         response: Json = last["response"]
-        for item in self._items if self.answer.is_parsed else ():
-            for part in item.get("content", ()):
-                part["text"] = part["text"].strip()
         return response
 
     async def events(self) -> AsyncIterator[str]:
@@ -36,7 +34,7 @@ class Response:
         try:
             async for each in self._events():
                 yield format_event(*each)
-        except AnswerError as error:
+        except (AnswerError, RequestError) as error:
             problem = {"code": "server_error", "message": str(error)}
             yield format_event("failed", {"response": self._object("failed") | {"error": problem}})
 
@@ -52,7 +50,8 @@ class Response:
             yield each
         usage = self.answer.usage()
         is_cut = delta.finish_reason == "length"
-        response = self._object("incomplete" if is_cut else "completed") | {
+        status = "incomplete" if is_cut else "completed"
+        response = self._object(status) | {
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
             "usage": {
                 "input_tokens": usage.prompt,
@@ -62,9 +61,7 @@ class Response:
                 "total_tokens": usage.prompt + usage.generated,
             },
         }
-        # An incomplete response also ends with this event, because the `openai` client takes its
-        # final response from no other.
-        yield "completed", {"response": response}
+        yield status, {"response": response}
 
     def _object(self, status: str) -> Json:
         answer, given = self.answer, self.answer.query.given
@@ -92,9 +89,6 @@ class Response:
         if not self._items or self._items[-1]["type"] != (
             "reasoning" if is_reasoning else "message"
         ):
-            # Whitespace between reasoning or tool call markers must not open an item.
-            if piece.isspace() and self.answer.is_parsed:
-                return
             yield from self._open_text(is_reasoning)
         part, event_fields = self._items[-1]["content"][0], {}
         part["text"] += piece

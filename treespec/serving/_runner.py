@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
@@ -13,12 +14,26 @@ T = TypeVar("T")
 Listener = Callable[[Request], None]
 
 
+def settle(future: Future[T], function: Callable[[], T]) -> None:
+    """Gives the future the function's outcome. If it is cancelled, the function never runs."""
+    try:
+        if future.set_running_or_notify_cancel():
+            future.set_result(function())
+    except Exception as error:
+        future.set_exception(error)
+
+
 class Runner:
-    def __init__(self, scheduler: Scheduler | None) -> None:
+    def __init__(self, scheduler: Scheduler | None, max_batch: int) -> None:
         """`scheduler` is None if the engine cannot run the model. All work then uses `call`."""
         self.scheduler = scheduler
+        # One client's choices leave a quarter of the slots, and at least one, to other clients.
+        self._share = max(1, max_batch - max(1, max_batch // 4))
         self._inbox: SimpleQueue[Callable[[], Any] | None] = SimpleQueue()
         self._listeners: dict[Request, Listener] = {}
+        # For each request, the jobs that were started with it and that the engine lacks so far.
+        self._backlogs: dict[Request, dict[Request, Job]] = {}
+        self._held_back = 0
 
     def run(self) -> None:
         """Runs queued work until `stop` is called, and steps the engine when there is none."""
@@ -41,15 +56,21 @@ class Runner:
         """
 
         def queue() -> None:
-            assert self.scheduler is not None
-            self._listeners |= {job.request: listener for job in jobs}
-            self.scheduler.queue(jobs)
+            backlog = {job.request: job for job in jobs}
+            self._listeners |= dict.fromkeys(backlog, listener)
+            self._backlogs |= dict.fromkeys(backlog, backlog)
+            self._held_back += len(jobs)
+            for _ in range(self._share):
+                self._queue_next(backlog)
 
         self._inbox.put(queue)
 
     def abort(self, request: Request) -> None:
         def abort() -> None:
-            if self.scheduler is not None and request in self._listeners:
+            if self._backlogs.get(request, {}).pop(request, None):
+                del self._listeners[request], self._backlogs[request]
+                self._held_back -= 1
+            elif self.scheduler is not None and request in self._listeners:
                 self.scheduler.abort(request)
 
         self._inbox.put(abort)
@@ -60,20 +81,12 @@ class Runner:
         Returns a future for the result. If that is cancelled in time, the function never runs.
         """
         future: Future[T] = Future()
-
-        def call() -> None:
-            try:
-                if future.set_running_or_notify_cancel():
-                    future.set_result(function())
-            except Exception as error:
-                future.set_exception(error)
-
-        self._inbox.put(call)
+        self._inbox.put(partial(settle, future, function))
         return future
 
     @property
     def waiting(self) -> int:
-        return self.scheduler.waiting if self.scheduler else self._inbox.qsize()
+        return self.scheduler.waiting + self._held_back if self.scheduler else self._inbox.qsize()
 
     @property
     def running(self) -> int:
@@ -85,3 +98,10 @@ class Runner:
             self._listeners[request](request)
             if request.finish_reason:
                 del self._listeners[request]
+                self._queue_next(self._backlogs.pop(request))
+
+    def _queue_next(self, backlog: dict[Request, Job]) -> None:
+        assert self.scheduler is not None
+        if backlog:
+            self.scheduler.queue([backlog.pop(next(iter(backlog)))])
+            self._held_back -= 1

@@ -1,20 +1,30 @@
-"""Speech to text, by the model's own `generate`, which runs between two of the engine's steps."""
+"""Speech to text, by the model's own `generate`, which runs between two of the engine's steps.
+
+A sound is decoded and transcribed one window at a time, so other requests take turns with it.
+"""
 
 import asyncio
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
+import numpy as np
 from starlette.datastructures import UploadFile
 from starlette.responses import JSONResponse, PlainTextResponse, Response
-from transformers.audio_utils import load_audio
 
 from treespec.serving._answers import Service
-from treespec.serving._checks import Check, RequestError, fields, one_of, string
+from treespec.serving._checks import Check, RequestError, fields, naming, one_of, string
+from treespec.serving._codecs import Decoder
 from treespec.serving._completions import event
-from treespec.serving._media import data_url
+from treespec.serving._media import format_name
+from treespec.serving._prompts import Encoder
+
+MAX_SECONDS = 5 * 3600
+WINDOW_SECONDS = 30  # for a model that has no window of its own
 
 
 async def transcribe(service: Service, form: dict[str, Any]) -> Response:
-    model, processor = service.model.model, service.model.processor
+    model, extractor = service.model.model, service.model.processor.feature_extractor
     if not isinstance(file := form.pop("file", None), UploadFile):
         raise RequestError("file", "must be an uploaded audio file")
     checks: dict[str, Check] = {
@@ -25,15 +35,28 @@ async def transcribe(service: Service, form: dict[str, Any]) -> Response:
     }
     if hasattr(model.generation_config, "lang_to_id"):
         checks["language"] = string
-    given, loop = fields(checks, form), asyncio.get_running_loop()
-    inputs = await loop.run_in_executor(service.preparing, _inputs, processor, await file.read())
+    given, data, rate = fields(checks, form), await file.read(), extractor.sampling_rate
     options = {"language": given["language"]} if "language" in given else {}
+    size = getattr(extractor, "n_samples", None) or WINDOW_SECONDS * rate
+    sounds = windows(Decoder(MAX_SECONDS).sound(data, rate), size, rate)
 
-    def generate() -> Any:
+    def next_inputs(encoder: Encoder) -> Any:
+        with naming("file"):
+            format_name(data, "audio")
+            if (sound := next(sounds, None)) is None:
+                return None
+        return encoder.processor(sound, sampling_rate=rate, return_tensors="pt")
+
+    def generate(inputs: Any) -> Any:
         return model.generate(**inputs.to(model.device, model.dtype), **options)
 
-    tokens = await asyncio.wrap_future(service.runner.call(generate))
-    text = service.model.tokenizer.decode(tokens[0], skip_special_tokens=True)
+    text = ""
+    while (inputs := await service.large_lane.run(size, next_inputs)) is not None:
+        tokens = await asyncio.wrap_future(service.runner.call(partial(generate, inputs)))
+        new = service.model.tokenizer.decode(tokens[0], skip_special_tokens=True)
+        # Whisper writes a space before its first word, if its language has spaces. Others do not.
+        is_joined = text and new[:1].isascii() and new[:1].strip()
+        text += f" {new}" if is_joined else new
     if given.get("stream") == "true":
         events = (
             {"type": "transcript.text.delta", "delta": text},
@@ -47,14 +70,20 @@ async def transcribe(service: Service, form: dict[str, Any]) -> Response:
     )
 
 
-def _inputs(processor: Any, data: bytes) -> Any:
-    """Returns the model's inputs for an audio file.
+def windows(pieces: Iterable[np.ndarray], size: int, rate: int) -> Iterator[np.ndarray]:
+    """Regroups a sound into windows of at most `size` samples.
 
-    `load_audio` is given a `data:` URL, because it would first try bare base64 as a path.
+    So as not to cut a word, each ends in the quietest tenth of a second of its last quarter.
     """
-    rate = processor.feature_extractor.sampling_rate
-    try:
-        sound = load_audio(data_url(data, "audio"), sampling_rate=rate)
-    except (ValueError, RuntimeError) as error:
-        raise RequestError("file", f"cannot be read: {error}") from error
-    return processor(sound, sampling_rate=rate, return_tensors="pt")
+    held, count, step = list[np.ndarray](), 0, rate // 10
+    for piece in pieces:
+        held.append(piece)
+        count += len(piece)
+        while count > size:
+            sound, start = np.concatenate(held), size - max(1, size // 4 // step) * step
+            loudness = np.square(sound[start:size]).reshape(-1, step).sum(1)
+            end = size - int(loudness[::-1].argmin()) * step - step // 2
+            yield sound[:end]
+            held, count = [sound[end:]], count - end
+    if count:
+        yield np.concatenate(held)

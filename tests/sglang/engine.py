@@ -73,9 +73,6 @@ def fix_the_tree(shape):
 
     open_head, project = PooledHead.open, PooledHead._project
     PooledHead.open = lambda head, slots, _: open_head(head, slots, shape)
-    # A timed head waits for the first passes, whose time its own is compared with.
-    start = EngineDrafting.__init__
-    EngineDrafting.__init__ = lambda *given, is_timed: start(*given, is_timed=False)
     if JOB.get("shifted"):  # the planted bug
         PooledHead._project = lambda head, states: project(head, states.roll(1, 0))
 

@@ -121,7 +121,7 @@ class EngineDrafting:
         self.common.serve(branching)
         self._sources: list[Source] = [self.common]
         self._sources += [] if head is None else [head.open(self.slots, self.shape)]
-        curve = MeasuredCurve(skips_first=True) if is_timed else None
+        curve = MeasuredCurve() if is_timed else None
         nodes = None if is_timed else width - 1
         self._sizing = Sizing(
             size, curve, nodes=nodes, widths=[width], only_listed=True, packs=True

@@ -75,8 +75,6 @@ cdef class Planner:
         cdef bint is_timed = self.sizing.is_timed
         draft.baseline = Baseline(
             self.sizing.live, self.size.tokens * self.plain / self.size.time, self.size.doubt)
-        if is_timed and not ((<MeasuredCurve>self.sizing.curve).passes or source is self.lookups):
-            return 0  # Its time could not yet be compared with a pass's.
         if not source.account.is_due(draft.baseline):
             return 0
         cdef double began = perf_counter() if is_timed else 0
@@ -162,7 +160,8 @@ cdef class Planner:
         cdef Sizing sizing = self.sizing
         cdef Source source
         cdef Draft* draft
-        cdef bint has_scale = True, is_counted = False
+        cdef bint is_first, is_counted = False
+        cdef double unit = self.plain  # of the times that were spent
         # The surprise is shared among the tokens that the sources promised.
         cdef double surprise = (self.delivered - self.size.tokens) / max(0.1, self.size.tokens - 1)
         cdef int index
@@ -172,9 +171,11 @@ cdef class Planner:
                 seconds = agreed[0]
                 for index in range(MAX_SOURCES):
                     self.drafts[index].spent = agreed[1 + index]
-            has_scale = (<MeasuredCurve>sizing.curve).passes > 0
+            is_first = not (<MeasuredCurve>sizing.curve).passes
             is_counted = seconds >= 0 and sizing.record(self.size, seconds)
-        if sizing.nodes >= 0 or not (sizing.live and has_scale):
+            if is_first:  # The plan's times were not yet in seconds.
+                unit = sizing.plain_time() * is_counted
+        if sizing.nodes >= 0 or not (sizing.live and unit):
             return is_counted
         for source in self.drafters:
             if source.account is None or not source.users:
@@ -184,5 +185,5 @@ cdef class Planner:
             if draft.is_open and source.is_steady:
                 source.account.book(
                     draft.baseline, draft.tokens + SURPRISE * surprise * max(0, draft.added),
-                    draft.time / self.plain, draft.spent / self.plain)
+                    draft.time / self.plain, draft.spent / unit)
         return is_counted

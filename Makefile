@@ -121,7 +121,8 @@ bench-model: dev
 
 asv: dev
 	$(BIN)/asv machine --yes
-	$(BIN)/asv run -E existing:$(BIN)/python --set-commit-hash $$(git rev-parse HEAD)
+	$(BIN)/asv run 'HEAD^!'
+	$(BIN)/asv publish
 
 FUZZ_SECONDS ?= 600
 fuzz: dev

@@ -24,8 +24,11 @@ def compare(benchmark, case):
         benchmark.setup(*case)
     except NotImplementedError as reason:
         return f"skipped: {reason}"
-    ours, baseline = benchmark.seconds()
+    ours, *others = benchmark.seconds([0, 1] if benchmark.has_baseline else [0])
     benchmark.teardown(*case)
+    if not others:
+        return f"{duration(ours)}; the baseline needs torch"
+    (baseline,) = others
     times = f"{duration(ours)} against {duration(baseline)}"
     if benchmark.at_least:
         ratio, bound = baseline / ours, benchmark.at_least
@@ -40,22 +43,33 @@ def compare(benchmark, case):
 
 def track(benchmark, case):
     method = next(getattr(benchmark, name) for name in dir(benchmark) if name.startswith("track_"))
-    return f"{method.__name__.removeprefix('track_')}: {method(*case):.3f} {method.unit}"
+    if method.unit == "passes":
+        return f"{1 / method(*case):.3f} tokens a pass"
+    return f"{method.__name__.removeprefix('track_')}: {duration(method(*case))}"
 
 
-def main(names):
-    print(f"vector path: {vector_paths()[0]}")
+def benchmarks(names=()):
+    """Yields the suite's classes: all, or those that `names` name by class or by module."""
     for module in MODULES:
         for name, kind in vars(module).items():
             wanted = not names or {name, module.__name__.rpartition(".")[2]} & set(names)
             is_own = isinstance(kind, type) and kind.__module__ == module.__name__
-            if not (wanted and is_own) or name.startswith("_"):
-                continue
-            compared = issubclass(kind, _Comparison)
-            print(f"\n{name}, against {kind.against}" if compared else f"\n{name}")
-            for case in itertools.product(*getattr(kind, "params", ())):
-                result = (compare if compared else track)(kind(), case)
-                print(f"  {' '.join(map(str, case)):24}{result}".rstrip(), flush=True)
+            if wanted and is_own and not name.startswith("_"):
+                yield kind
+
+
+def cases(kind):
+    return itertools.product(*getattr(kind, "params", ()))
+
+
+def main(names):
+    print(f"vector path: {vector_paths()[0]}")
+    for kind in benchmarks(names):
+        compared = issubclass(kind, _Comparison)
+        print(f"\n{kind.__name__}" + (f", against {kind.against}" if compared else ""))
+        for case in cases(kind):
+            result = (compare if compared else track)(kind(), case)
+            print(f"  {' '.join(map(str, case)):24}{result}".rstrip(), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,19 +1,24 @@
 """A ratio means something only if both sides do the same job. No time is read here."""
 
-import itertools
+import json
 import re
+import shutil
+import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from bench import costs, gpu_model, gpu_report, random_models
-from bench.suite import accepting, building, engines, gpu
+import treespec
+from bench import costs, gpu_model, gpu_report, random_models, ratios
+from bench.suite import drafting, engines, floors, gpu
 from tests.hf import tiny
 from treespec.hf import Stats, generate
 
 pytestmark = pytest.mark.large
+ROOT = Path(__file__).parents[1]
 
 
 @pytest.fixture(autouse=True)
@@ -24,18 +29,69 @@ def keep_threads():
 
 
 @pytest.mark.parametrize(
-    "kind",
+    "kind", [each for each in ratios.benchmarks() if not getattr(each, "needs_gpu", True)]
+)
+def test_no_case_skips_and_its_baseline_gives_our_result(kind):
+    for case in ratios.cases(kind):
+        (benchmark := kind()).setup(*case)  # which asserts it
+        benchmark.teardown(*case)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "case"),
     [
-        building.PrefixTree,
-        building.BestFirst,
-        building.Prune,
-        accepting.AcceptPath,
-        *engines._AgainstTorch.__subclasses__(),
+        ("Speculator", drafting.SpeculatorStep, (1, "sized")),
+        ("paged_slots", engines.PagedSlots, (None,)),
+        ("accept_sampled", floors.SmallCall, ("accept_sampled", "numpy")),
     ],
 )
-def test_a_baseline_gives_our_result(kind):
-    for case in itertools.product(*kind.params):
-        kind().setup(*case)  # which asserts it
+def test_a_case_skips_on_a_commit_that_lacks_its_name(name, kind, case, monkeypatch):
+    monkeypatch.delattr(treespec, name)
+    with pytest.raises(NotImplementedError, match=f"newer commit.*{name}"):
+        kind().setup(*case)
+
+
+def python(code, *words):
+    command = [sys.executable, "-c", f"import sys; sys.modules['torch'] = None\n{code}", *words]
+    return subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def test_without_torch_only_the_cases_of_its_tensors_and_of_the_gpu_skip():
+    skipped = python("""
+from bench import ratios
+for kind in ratios.benchmarks():
+    for case in ratios.cases(kind) if hasattr(kind, "setup") else ():
+        try:
+            kind().setup(*case)
+        except NotImplementedError as error:
+            print(kind.__name__, *case, error, sep=",")
+""")
+    allowed = r"(.*,(torch|bfloat16)|TensorAccess.*),needs torch|.*,needs a GPU and CuPy"
+    assert [each for each in skipped.splitlines() if not re.fullmatch(allowed, each)] == []
+    assert "WholeStep" in skipped
+
+
+def test_a_version_changes_with_what_is_timed_and_with_nothing_else(tmp_path):
+    suite, found = shutil.copytree(ROOT / "bench/suite", tmp_path / "suite"), tmp_path / "found"
+
+    def versions():
+        python("from asv_runner.discovery import _discover; _discover(sys.argv[1:])", suite, found)
+        return {(each["name"], each["version"]) for each in json.loads(found.read_text())}
+
+    before = versions()
+    for name, old, new in [
+        ("engines.py", "tree[2:6]", "tree[2:7]"),
+        ("floors.py", "bit_mask(tree, out=bits)", "bit_mask(tree)"),
+        ("building.py", "[0.3] * 11", "[0.4] * 11"),
+        ("building.py", "Random beams like", "Beams like"),
+        ("accepting.py", "# The lead token has", "# It has"),
+    ]:
+        text = (suite / name).read_text()
+        assert old in text
+        (suite / name).write_text(text.replace(old, new))
+    small_calls = {"SmallCall", "TensorAccess", "TensorAccessBesideThread"}
+    changed = {name.split(".")[1] for name, _ in versions() - before}
+    assert changed == {"Slice", "BestFirst", "Prune", *small_calls}
 
 
 def test_the_step_in_torch_operations_gives_our_result():

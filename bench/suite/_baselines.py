@@ -2,7 +2,7 @@
 
 import heapq
 
-import torch
+from ._comparison import torch
 
 
 def walk_draft(spine, hedges_by_depth, v):

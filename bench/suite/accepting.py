@@ -1,12 +1,11 @@
 """From the target's output to a path."""
 
 import numpy as np
-import torch
 
 import treespec
 
 from . import _baselines
-from ._comparison import _Comparison
+from ._comparison import _Benchmark, _Comparison, need, tensor, torch
 
 VOCABULARY = 151_936
 PATHS = ["likeliest", "runner-up"]
@@ -32,8 +31,8 @@ def four_row_path(rng, lead):
 
     In each of those rows, the favoured token has the logit `lead`.
     """
-    tree = treespec.Tree(torch.arange(32) * 4700, [0, *(row // 2 for row in range(31))])
-    logits = torch.from_numpy(2.5 * rng.standard_normal((32, VOCABULARY), np.float32))
+    tree = treespec.Tree(tensor(np.arange(32) * 4700), [0, *(row // 2 for row in range(31))])
+    logits = tensor(2.5 * rng.standard_normal((32, VOCABULARY), np.float32))
     logits[[0, 1, 3, 7], [4700, 3 * 4700, 7 * 4700, 99_999]] = lead
     return tree, logits
 
@@ -41,11 +40,14 @@ def four_row_path(rng, lead):
 class AcceptGreedy(_Comparison):
     ours, baseline = "accept_greedy(tree, logits, out=out)", "logits.argmax(-1)"
     against, params = "torch's argmax of all 32 rows", (["float32", "bfloat16"],)
+    baseline_needs_torch = True
 
     def prepare(self, dtype):
         self.at_least = {"float32": 50, "bfloat16": 200}[dtype]
         tree, logits = four_row_path(self.rng, 20)
-        logits = logits.to(getattr(torch, dtype))
+        if dtype == "bfloat16":
+            need(torch, "torch")
+            logits = logits.bfloat16()
         out = treespec.accept_greedy(tree, logits)
         assert out.counts == 4
         return locals()
@@ -57,7 +59,7 @@ class AcceptSampled(_Comparison):
     ours = "accept_sampled(tree, logits, seed=seed, position=0, top_p=top_p, out=out)"
     baseline = "torch.multinomial(visited.softmax(-1), 1)"
     against, at_least, params = "softmax and multinomial on the 4 rows", 15, ([1.0, 0.95], PATHS)
-    param_names = ("top_p", "path")
+    param_names, baseline_needs_torch = ("top_p", "path"), True
 
     def prepare(self, top_p, path):
         tree, logits = four_row_path(self.rng, 16)  # The lead token has about 70% of the mass.
@@ -71,34 +73,26 @@ class AcceptSampled(_Comparison):
         raise AssertionError("no seed takes the whole path")
 
 
-class RejectionRules:
-    """Tokens per step from a binary tree of depth 4, drafted from noisy target logits."""
+class RejectionRules(_Benchmark):
+    """A binary tree of depth 4, drafted from noisy target logits."""
 
     params = (["traversal", "tokenwise"], [True, False])
     param_names = ("method", "replacement")
 
-    def track_tokens_per_step(self, method, replacement):
-        rng, steps, parents = (
-            np.random.default_rng(0),
-            20_000,
-            np.maximum(np.arange(31) - 1, 0) // 2,
-        )
+    def track_passes_a_token(self, method, replacement):
+        """asv takes a rise for a regression, so this is the inverse of tokens a pass."""
+        rng, steps = np.random.default_rng(0), 20_000
         logits = 2 * rng.standard_normal((steps, 31, 32), np.float32)
-        draft = torch.from_numpy(
-            logits + 1.5 * rng.standard_normal(logits.shape, np.float32)
-        ).softmax(-1)
-        generator = torch.Generator().manual_seed(0)
-        drawn = torch.multinomial(draft[:, :15].flatten(0, 1), 2, replacement, generator=generator)
-        tokens = torch.nn.functional.pad(drawn.view(steps, 30), (1, 0))
-        tree = treespec.Tree(tokens, np.tile(parents, (steps, 1)))
-        options = {
-            "seed": np.arange(steps),
-            "position": 0,
-            "method": method,
-            "replacement": replacement,
-        }
-        return (
-            treespec.accept_rejection(tree, logits, draft, **options).counts.double().mean().item()
-        )
+        draft = np.exp(logits + 1.5 * rng.standard_normal(logits.shape, np.float32))
+        draft /= draft.sum(-1, keepdims=True)
+        # In a race of exponential times, the tokens arrive in the order of draws without
+        # replacement. The winners of two races are two draws with replacement.
+        races = rng.standard_exponential((2, steps, 15, 32), np.float32) / draft[:, :15]
+        drawn = np.stack(races.argmin(-1), -1) if replacement else races[0].argsort()[..., :2]
+        parents = np.tile(np.maximum(np.arange(31) - 1, 0) // 2, (steps, 1))
+        tree = treespec.Tree(np.pad(drawn.reshape(steps, 30), ((0, 0), (1, 0))), parents)
+        options = {"position": 0, "method": method, "replacement": replacement}
+        accepted = treespec.accept_rejection(tree, logits, draft, seed=np.arange(steps), **options)
+        return 1 / float(accepted.counts.mean())
 
-    track_tokens_per_step.unit = "tokens"
+    track_passes_a_token.unit = "passes"

@@ -1,12 +1,11 @@
 """From candidates to trees."""
 
 import numpy as np
-import torch
 
 import treespec
 
 from . import _baselines
-from ._comparison import _Comparison
+from ._comparison import _Comparison, tensor, torch
 
 BEAM_SIZES = (["1x16x5", "64x16x5", "64x64x5"],)
 
@@ -24,11 +23,12 @@ def searched_beams(rng, batch, count, length):
 class PrefixTree(_Comparison):
     ours, baseline = "prefix_tree(beams, out=out)", "pairwise(beams)"
     against, at_least, params = "ReDrafter's pairwise torch code", 30, BEAM_SIZES
+    baseline_needs_torch = True
 
     def prepare(self, size):
-        beams = torch.from_numpy(searched_beams(self.rng, *map(int, size.split("x"))))
+        beams = tensor(searched_beams(self.rng, *map(int, size.split("x"))))
         out = treespec.prefix_tree(beams)
-        assert torch.equal(out, _baselines.pairwise_prefix_tree(beams))
+        assert not torch or torch.equal(out, _baselines.pairwise_prefix_tree(beams))
         packed = treespec.pack_beams(beams, 0, width="fit")
         mask = treespec.attention_mask(packed.tree)
         return {"pairwise": _baselines.pairwise_prefix_tree, **locals()}
@@ -61,6 +61,7 @@ class Prune(_Comparison):
     ours = "prune(tree, logprobs, nodes=60, out=out)"
     baseline = "topk_prune(tokens, parents, depths, logprobs, 6, 60)"
     against, at_least, params = "torch topk", 30, (["60 nodes from 511 rows"],)
+    baseline_needs_torch = True
 
     def prepare(self, _):
         parent_rows, row_logprobs, scores, best = [0], [0.0], [0.0], [0]
@@ -74,12 +75,13 @@ class Prune(_Comparison):
                 )
             best = sorted(range(first, len(parent_rows)), key=scores.__getitem__)[-10:]
         tree, logprobs = (
-            treespec.Tree(torch.arange(511), parent_rows),
-            torch.tensor(row_logprobs).float(),
+            treespec.Tree(tensor(np.arange(511)), parent_rows),
+            tensor(np.float32(row_logprobs)),
         )
         tokens, parents, depths = tree.tokens, tree.parents, tree.depths
         out = treespec.prune(tree, logprobs, nodes=60)
-        expected = _baselines.topk_prune(tokens, parents, depths, logprobs, 6, 60)
-        assert torch.equal(out.rows, expected[3])
-        assert torch.equal(out.tree.parents, expected[1])
+        if torch:
+            expected = _baselines.topk_prune(tokens, parents, depths, logprobs, 6, 60)
+            assert torch.equal(out.rows, expected[3])
+            assert torch.equal(out.tree.parents, expected[1])
         return {"topk_prune": _baselines.topk_prune, **locals()}

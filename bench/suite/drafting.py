@@ -11,7 +11,7 @@ import numpy as np
 
 import treespec
 
-from ._comparison import _Comparison
+from ._comparison import _Benchmark, _Comparison
 
 
 def phrases(rng, size):
@@ -25,6 +25,7 @@ class LongContext(_Comparison):
 
     ours, baseline = "step(long)", "step(short)"
     against, at_most, params = "the same at 10,000 tokens", np.inf, (["100,000 tokens"],)
+    summary = staticmethod(np.median)
 
     def prepare(self, _):
         text = phrases(self.rng, 140_000)
@@ -44,10 +45,9 @@ class LongContext(_Comparison):
 
         return {"step": step, "long": start(100_000), "short": start(10_000)}
 
-    def seconds(self, sides=(0, 1), rounds=9):
+    def times(self, sides):
         # A fixed number of steps keeps both sides on the same text, and near their start lengths.
-        times = [[self.timers[side].timeit(200) / 200 for side in sides] for _ in range(rounds)]
-        return np.median(times, 0).tolist()
+        return [[self.timers[side].timeit(200) / 200 for side in sides] for _ in range(9)]
 
 
 class _Text:
@@ -82,9 +82,9 @@ def bare_steps(text, steps):
     return spent / steps
 
 
-def speculator_steps(text, steps, batch, **options):
+def speculator_steps(text, steps, batch, new):
     """Seconds a step and request of `propose` and `accept`, without the model."""
-    spec, spent = treespec.Speculator(batch, **options), 0
+    spec, spent = new(batch), 0
     for _ in range(batch):
         spec.add(text.prompt)
     for _ in range(steps):
@@ -105,34 +105,33 @@ class SpeculatorStep(_Comparison):
     against, at_most = "a bare step of 15 nodes from Python", 1
     params, param_names = ([1, 64], ["15 nodes", "sized"]), ("batch", "size")
 
-    def setup(self, batch, size):
-        if not hasattr(treespec, "Speculator"):
-            raise NotImplementedError("this commit has no Speculator")
+    def prepare(self, batch, size):
         options = {"nodes": 15} if size == "15 nodes" else {"costs": {1: 1.0, 16: 1.5}}
         text = _Text(np.random.default_rng(0))
         self.sides = (
-            partial(speculator_steps, text, 300, batch, **options),
+            partial(speculator_steps, text, 300, batch, partial(treespec.Speculator, **options)),
             partial(bare_steps, text, 300),
         )
+        return {}
 
-    def seconds(self, sides=(0, 1), rounds=5):
-        return np.min([[self.sides[side]() for side in sides] for _ in range(rounds)], 0).tolist()
+    def times(self, sides):
+        return [[self.sides[side]() for side in sides] for _ in range(5)]
 
 
-class BareStep:
+class BareStep(_Benchmark):
     def track_15_nodes(self):
-        return 1e6 * min(bare_steps(_Text(np.random.default_rng(0)), 300) for _ in range(9))
+        return min(bare_steps(_Text(np.random.default_rng(0)), 300) for _ in range(9))
 
-    track_15_nodes.unit = "µs"
+    track_15_nodes.unit = "seconds"
 
 
-class Planning:
+class Planning(_Benchmark):
     def track_best_topology_of_127_nodes(self):
         case = json.loads((Path(__file__).parents[2] / "tests/vectors/sequoia.json").read_text())
 
         def search():
             return treespec.best_topology(case["rates"], nodes=127, max_depth=case["max_depth"])
 
-        return 1e3 * min(timeit.repeat(search, number=1, repeat=9))
+        return min(timeit.repeat(search, number=1, repeat=9))
 
-    track_best_topology_of_127_nodes.unit = "ms"
+    track_best_topology_of_127_nodes.unit = "seconds"

@@ -1,26 +1,26 @@
 """What an engine would otherwise write in torch operations, at a batch of 8 and 32 rows."""
 
 import numpy as np
-import torch
 
 import treespec
 
-from ._comparison import _Comparison
+from ._comparison import _Comparison, tensor, torch
 
 BATCH, WIDTH = 8, 32
 
 
 class _AgainstTorch(_Comparison):
     against, at_least = "the same in torch operations", 10
+    baseline_needs_torch = True
 
     def step(self):
         """Trees of varied sizes, and paths of about four rows."""
         rows = np.arange(WIDTH)
         sizes = self.rng.integers(WIDTH // 2, WIDTH + 1, (BATCH, 1))
         parents = np.where(rows < sizes, np.maximum(rows - 1, 0) // 2, rows)
-        tree = treespec.Tree(torch.tensor(np.tile(rows, (BATCH, 1))), parents)
+        tree = treespec.Tree(tensor(np.tile(rows, (BATCH, 1))), parents)
         following = 2 * rows + self.rng.integers(1, 3, (BATCH, WIDTH))
-        return tree, treespec.accept(tree, following), torch.arange(WIDTH)
+        return tree, treespec.accept(tree, following), tensor(rows)
 
 
 class Slice(_AgainstTorch):
@@ -53,7 +53,7 @@ class Stack(_AgainstTorch):
                 torch.stack(sizes),
             )
 
-        assert torch.equal(stacked()[1], treespec.Tree.stack(trees).parents)
+        assert not torch or torch.equal(stacked()[1], treespec.Tree.stack(trees).parents)
         return locals()
 
 
@@ -63,7 +63,7 @@ class Truncate(_AgainstTorch):
     def prepare(self, _):
         _, accepted, places = self.step()
         rows, tokens, counts = accepted.rows, accepted.tokens, accepted.counts
-        ends, limit = torch.tensor([4, 11]), torch.tensor(self.rng.integers(0, 9, BATCH))
+        ends, limit = tensor([4, 11]), tensor(self.rng.integers(0, 9, BATCH))
         out = treespec.truncate(accepted, end_tokens=ends, limit=limit)
 
         def truncated():
@@ -72,7 +72,7 @@ class Truncate(_AgainstTorch):
             cut = places >= kept[:, None]
             return rows.masked_fill(cut, -1), tokens.masked_fill(cut, -1), kept
 
-        assert torch.equal(truncated()[1], out.tokens)
+        assert not torch or torch.equal(truncated()[1], out.tokens)
         return locals()
 
 
@@ -81,15 +81,15 @@ class PagedSlots(_AgainstTorch):
 
     def prepare(self, _):
         tree, _, rows = self.step()
-        past = torch.tensor(self.rng.integers(0, 900, BATCH))
-        table = torch.tensor(self.rng.permutation(BATCH * 64).reshape(BATCH, 64))
+        past = tensor(self.rng.integers(0, 900, BATCH))
+        table = tensor(self.rng.permutation(BATCH * 64).reshape(BATCH, 64))
         out = treespec.paged_slots(tree, past, table, page_size=16)
 
         def slots():
             tokens = past[:, None] + rows
             return table.gather(1, tokens // 16) * 16 + tokens % 16
 
-        assert torch.equal(slots(), out)
+        assert not torch or torch.equal(slots(), out)
         return locals()
 
 
@@ -98,15 +98,16 @@ class GatherPath(_AgainstTorch):
     params, param_names = ([1, 4096],), ("values a row",)
 
     def prepare(self, size):
-        accepted, firsts = self.step()[1], WIDTH * torch.arange(BATCH)[:, None]
-        values, rows = torch.randn(BATCH, WIDTH, size).bfloat16(), accepted.rows
+        accepted, firsts = self.step()[1], tensor(WIDTH * np.arange(BATCH)[:, None])
+        values, rows = self.rng.standard_normal((BATCH, WIDTH, size)), accepted.rows
+        values = tensor(values).bfloat16() if torch else values.astype(np.float16)
         out = treespec.gather_path(values, accepted)
 
         def gathered():
             found = values.flatten(0, 1).index_select(0, (firsts + rows.clamp(min=0)).flatten())
             return found.view_as(values).masked_fill_(rows[..., None] < 0, 0)
 
-        assert torch.equal(gathered(), out)
+        assert not torch or torch.equal(gathered(), out)
         return locals()
 
 
@@ -117,9 +118,12 @@ class PruneToBudgets(_AgainstTorch):
 
     def prepare(self, _):
         tree, _, rows = self.step()
-        logprobs, budget = -torch.rand(BATCH, WIDTH), torch.tensor(self.rng.integers(0, 16, BATCH))
+        logprobs = tensor(-self.rng.random((BATCH, WIDTH), np.float32))
+        budget = tensor(self.rng.integers(0, 16, BATCH))
         out = treespec.prune(tree, logprobs, nodes=15, budget=budget)
         tokens, parents, depths = tree.tokens, tree.parents, tree.depths
+        if not torch:
+            return locals()
         paths = treespec.attention_mask(tree).float()[..., 1:] @ logprobs[:, 1:, None]
         scores = paths[..., 0].masked_fill(rows >= tree.sizes[:, None], -torch.inf)
 
@@ -142,8 +146,11 @@ class BestFirstToBudgets(_AgainstTorch):
     baseline = "likeliest()"
 
     def prepare(self, _):
-        logprobs, candidates = (3 * torch.randn(BATCH, 6, 99)).log_softmax(-1).topk(8)
-        budget, places = torch.tensor(self.rng.integers(0, 32, BATCH)), torch.arange(31)
+        logits = 3 * self.rng.standard_normal((BATCH, 6, 99), np.float32)
+        logits -= np.logaddexp.reduce(logits, -1, keepdims=True)
+        best = (-logits).argsort()[..., :8].copy()
+        logprobs, candidates = tensor(np.take_along_axis(logits, best, -1)), tensor(best)
+        budget, places = tensor(self.rng.integers(0, 32, BATCH)), tensor(np.arange(31))
         out = treespec.best_first(candidates, logprobs, 0, nodes=31, budget=budget)
 
         def likeliest():
@@ -161,6 +168,7 @@ class FlatLogits(_Comparison):
     against, at_most = "the same logits with a batch axis", 1.1
 
     def prepare(self, _):
-        tree, logits = _AgainstTorch.step(self)[0], torch.randn(BATCH, WIDTH, 64)
-        flat, out = logits.flatten(0, 1), treespec.accept_greedy(tree, logits)
+        tree = _AgainstTorch.step(self)[0]
+        logits = tensor(self.rng.standard_normal((BATCH, WIDTH, 64), np.float32))
+        flat, out = logits.reshape(-1, 64), treespec.accept_greedy(tree, logits)
         return locals()

@@ -10,12 +10,10 @@ from importlib import import_module
 from pathlib import Path
 
 import numpy as np
-import torch
 
 import treespec
-from treespec.core._tensors import use_fast_paths
 
-from ._comparison import _Comparison
+from ._comparison import _Comparison, need, torch
 
 CALLS = {
     "accept": "accept(tree, target, out=accepted)",
@@ -48,10 +46,14 @@ class SmallCall(_Comparison):
     """A tree of 8 rows, a vocabulary of 16, and one cache array with one row to move."""
 
     baseline, against = "empty.method()", "an empty Cython method"
+    before_baseline = "global empty; empty = empty_object()"
+    # It is the same for every case, and each of asv's processes would have to compile it.
+    track_baseline = None
     params, param_names = (list(CALLS), ["numpy", "torch"]), ("call", "library")
 
     def prepare(self, call, library):
         self.ours, self.at_most = CALLS[call], 4 if call == "accept" else np.inf
+        need(torch or library == "numpy", "torch")
         array = np.array if library == "numpy" else torch.tensor
         topology, table = (
             treespec.TreeShape([1, 2, 2, 2]).topology(),
@@ -63,8 +65,8 @@ class SmallCall(_Comparison):
         accepted, kv = treespec.accept(tree, target), array(np.zeros((2, 128, 64), np.float16))
         packed, positions = treespec.pack_beams(table, 1), treespec.position_ids(tree)
         mask, bits = treespec.attention_mask(tree, 100), treespec.bit_mask(tree)
-        sglang, empty = treespec.formats.to_sglang(tree, 100), empty_object()
-        return locals()
+        sglang = treespec.formats.to_sglang(tree, 100)
+        return {"empty_object": empty_object, **locals()}
 
 
 class TensorAccess(SmallCall):
@@ -74,13 +76,13 @@ class TensorAccess(SmallCall):
     params, param_names = (["accept", "position_ids"], PATHS), ("call", "up to")
 
     def prepare(self, call, path):
+        from treespec.core._tensors import use_fast_paths
+
         names = super().prepare(call, "torch")
         self.at_most = np.inf
+        self.undo.callback(use_fast_paths)
         use_fast_paths(self.PATHS.index(path))
         return names
-
-    def teardown(self, *case):
-        use_fast_paths()
 
 
 class TensorAccessBesideThread(TensorAccess):
@@ -90,22 +92,19 @@ class TensorAccessBesideThread(TensorAccess):
 
     def prepare(self, call, path):
         names, self.done = super().prepare(call, path), threading.Event()
-        self.thread = threading.Thread(target=self.spin, daemon=True)
-        self.thread.start()
+        thread = threading.Thread(target=self.spin, daemon=True)
+        thread.start()
+        self.undo.callback(thread.join)
+        self.undo.callback(self.done.set)
         return names
 
     def spin(self):
         while not self.done.is_set():
             pass
 
-    def seconds(self, sides=(0, 1), rounds=20_000):
+    def times(self, sides):
         """The mean time, since the best would be that of a round which never lost the GIL."""
-        return [self.timers[side].timeit(rounds) / rounds for side in sides]
-
-    def teardown(self, *case):
-        self.done.set()
-        self.thread.join()
-        super().teardown(*case)
+        return [[self.timers[side].timeit(20_000) / 20_000 for side in sides]]
 
 
 class LargeMask(_Comparison):

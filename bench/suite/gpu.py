@@ -1,15 +1,14 @@
-"""Skipped without a GPU."""
+"""Skipped without a GPU and CuPy."""
 
 from functools import partial
 from time import perf_counter
 
 import numpy as np
-import torch
 
 import treespec
 
 from . import _baselines
-from ._comparison import _Comparison
+from ._comparison import _Comparison, torch
 from .building import searched_beams
 
 MODES = ["eager", "graph"]

@@ -1,5 +1,7 @@
 """Heads by their names on the Hub, which a server on loopback stands in for."""
 
+import copy
+import gc
 import hashlib
 import shutil
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -150,3 +152,26 @@ def test_mtp_layers_come_from_the_models_own_revision_and_subfolder(cache, cases
     with pytest.raises(ValueError, match=r"may have come from .*twin.* Say which"):
         mark_of({})
     assert mark_of({"subfolder": "twin"}, subfolder="twin") == 4
+
+
+def test_mtp_layers_come_from_the_models_own_cache_dir(cache, cases, tmp_path):
+    own = tmp_path / "my cache"
+    repository = own / "models--owner--elsewhere"
+    shutil.copytree(cases("mtp, glm").model.name_or_path, repository / "snapshots" / NEW)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(NEW)
+    model = hf.AutoModelForCausalLM.from_pretrained("owner/elsewhere", cache_dir=own)
+    expected = load_drafter("mtp", cases("mtp, glm").model)._head.layer.eh_proj.weight
+
+    def is_found(**options):
+        return load_drafter("mtp", model, **options)._head.layer.eh_proj.weight.equal(expected)
+
+    assert is_found()
+    assert is_found(revision="main")
+    # Once its weights have moved, as to a GPU, nothing tells where a model came from.
+    model = copy.deepcopy(model)
+    gc.collect()
+    with pytest.raises(ValueError, match=r"are not in .*cache.*cache_dir="):
+        is_found()
+    assert is_found(cache_dir=own)
+    assert not cache.exists()

@@ -23,7 +23,11 @@ class Checkpoint:
     """
 
     def __init__(
-        self, name: str, revision: str | None = None, subfolder: str | None = None
+        self,
+        name: str,
+        revision: str | None = None,
+        subfolder: str | None = None,
+        cache_dir: str | None = None,
     ) -> None:
         """`name` is a folder, or ``owner/name[/subfolder][@revision]``."""
         path, self.name = Path(name).expanduser(), name
@@ -36,7 +40,7 @@ class Checkpoint:
             if named and revision not in (None, named):
                 raise ValueError(f"its name has the revision {named}, but revision={revision!r}")
             revision = named or revision
-        self.revision = revision
+        self.revision, self.cache_dir = revision, cache_dir
         self.subfolder = "/".join(each.strip("/") for each in (inner, subfolder) if each)
         self._is_pinned = False  # Finding the first file pins `revision` to that file's commit.
         # The error from the first failure to reach the Hub. After it, only the local cache is used.
@@ -56,6 +60,7 @@ class Checkpoint:
                     name,
                     subfolder=self.subfolder,
                     revision=self.revision,
+                    cache_dir=self.cache_dir,
                     local_files_only=self._unreachable is not None,
                 )
             )
@@ -74,7 +79,7 @@ class Checkpoint:
         """Whether the local cache has recorded that this revision has no such file."""
         inner = f"{self.subfolder}/{name}".lstrip("/")
         return not isinstance(
-            try_to_load_from_cache(self.location, inner, revision=self.revision), str | None
+            try_to_load_from_cache(self.location, inner, self.cache_dir, self.revision), str | None
         )
 
     def config(self) -> dict[str, Any]:

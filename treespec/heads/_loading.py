@@ -58,6 +58,7 @@ def load_head(checkpoint: Checkpoint, model: Any) -> Head:
             checkpoint.location,
             revision=checkpoint.revision,
             subfolder=checkpoint.subfolder,
+            cache_dir=checkpoint.cache_dir,
             dtype=model.dtype,
             trust_remote_code=False,
         )

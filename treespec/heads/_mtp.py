@@ -20,9 +20,10 @@ class Mtp(Autoregressive):
 
     state_layers = (-1,)
 
-    def __init__(self, model: Any, revision: str | None, subfolder: str | None) -> None:
+    def __init__(self, model: Any, *origin: str | None) -> None:
+        """`origin` is a revision, a subfolder and a cache, as `origin_of` takes them."""
         super().__init__()
-        mtp = _load(model, revision, subfolder)
+        mtp = _load(model, *origin)
         self.config = config = mtp.config
         self.layer, self.vocabulary = mtp.layers[0], config.vocab_size
         kind = (getattr(config, "layer_types", None) or ["full_attention"])[0]
@@ -69,7 +70,7 @@ class Mtp(Autoregressive):
         return logits
 
 
-def _load(model: Any, revision: str | None, subfolder: str | None) -> Any:
+def _load(model: Any, *origin: str | None) -> Any:
     """Loads the MTP layers, which transformers finds in the model's own checkpoint."""
     stand_in = copy.copy(model)
     stand_in.config = copy.deepcopy(model.config)
@@ -82,7 +83,7 @@ def _load(model: Any, revision: str | None, subfolder: str | None) -> Any:
         raise ValueError(
             "MTP layers are read from a checkpoint, and this model was not loaded from one"
         )
-    stand_in.config.name_or_path = origin_of(model, revision, subfolder)
+    stand_in.config.name_or_path = origin_of(model, *origin)
     stand_in.config.dtype = model.dtype
     # transformers finds the MTP tensors by their layer index, which it knows only for the published
     # model sizes. So add this model's index.

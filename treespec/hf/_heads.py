@@ -51,6 +51,7 @@ def load_drafter(
     lookup: bool | Drafter = True,
     revision: str | None = None,
     subfolder: str | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
 ) -> "HeadDrafter | Drafter":
     """Loads a drafter: a folder from `train`, a trained draft head, or a Gemma 4 assistant.
 
@@ -72,15 +73,18 @@ def load_drafter(
     has_start = callable(getattr(lookup, "start", None)) and not isinstance(lookup, type)
     if not (has_start or isinstance(lookup, bool)):
         raise TypeError(f"lookup must be True, False or a drafter, got {lookup!r:.60}")
+    if not isinstance(cache_dir, str | os.PathLike | None):
+        raise TypeError(f"cache_dir must be a string or a path, got {cache_dir!r:.60}")
     name = os.fspath(name_or_folder)
+    origin = revision, subfolder, None if cache_dir is None else os.path.expanduser(cache_dir)
     if isinstance(name_or_folder, str) and name in NAMED_LOOKUPS:
         if lookup is False:
             raise ValueError(f'"{name}" always has a lookup, so lookup cannot be False')
         return NamedLookup(None if lookup is True else lookup, NAMED_LOOKUPS[name])
     if name_or_folder == "mtp":
-        return HeadDrafter(name, partial(_load_mtp, revision, subfolder), model, lookup)
+        return HeadDrafter(name, partial(_load_mtp, origin), model, lookup)
     with errors_prefixed_with(name):
-        checkpoint = Checkpoint(name, revision, subfolder)
+        checkpoint = Checkpoint(name, *origin)
         is_table_alone = not has_head(checkpoint)
         if lookup is True:
             lookup = table_for(checkpoint, model) or True
@@ -95,8 +99,8 @@ def table_for(checkpoint: Checkpoint, model: Any) -> Merged | None:
     return read_table(checkpoint, model.name_or_path, text_config(model).vocab_size)
 
 
-def _load_mtp(revision: str | None, subfolder: str | None, model: Any) -> Head:
-    head = Mtp(model, revision, subfolder)  # Its layer has the same type as the target's.
+def _load_mtp(origin: tuple[str | None, ...], model: Any) -> Head:
+    head = Mtp(model, *origin)  # Its layer has the same type as the target's.
     try:
         head.attention = attention_for_drafting(model)
     except Obstacle:  # The obstacle may concern only the target's other layers.

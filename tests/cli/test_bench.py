@@ -326,10 +326,29 @@ class TestPrompts:
         assert read(json.dumps(texts), "prompts.json") == read("\n".join(texts))
 
     @pytest.mark.parametrize(
+        "first", ['{"a": 1,} is not JSON. Why?', '{"a": 1} is JSON', '["b", "a"], sorted?', "{x}"]
+    )
+    def test_a_first_line_that_quotes_json_stays_text(self, first):
+        assert [each.chat for each in read(f"{first}\nMore\n")] == [[user(first)], [user("More")]]
+
+    def test_a_message_that_is_no_stored_answer_is_not_dropped_in_silence(self, capsys):
+        assert read(lines([[user("Hi"), SYSTEM, ANSWER]]))[0].chat == [user("Hi")]
+        assert "system (after the user's last message)" in capsys.readouterr().err
+
+    @pytest.mark.parametrize(
         ("text", "name", "cause"),
         [
             ("\n \n", "a.txt", "1 to 100000 prompts, got 0"),
             (lines(QUESTIONS)[:-9], "a.txt", "not valid JSON.*line 3"),
+            ('{"prompt": "a",}\n', "a.txt", "not valid JSON"),
+            ('["a", "b', "a.txt", "not valid JSON"),
+            ('[\n"a",\n', "a.txt", "not valid JSON"),
+            (
+                lines([[user("a"), ANSWER, {"role": "tool"}]]),
+                "a.jsonl",
+                "ends in a message of tool",
+            ),
+            (lines([[user("a"), {"from": "observation"}]]), "a.jsonl", "tools are not supported"),
             ("[" * 10**5, "a.json", "not valid JSON"),
             ('{"text": "a"}', "a.jsonl", r"prompt 1: expected one of the keys.*\['text'\]"),
             ('{"prompt": "a", "turns": ["b"]}', "a.jsonl", "could be turns or prompt"),

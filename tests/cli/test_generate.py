@@ -110,3 +110,15 @@ def test_a_text_that_differs_fails_only_in_float32(generate, monkeypatch, dtype,
     outcome = generate(PROMPT, "--compare", "--dtype", dtype)
     assert outcome.status == status
     assert ("NOT equal" if status else "near-tied") in outcome.err
+
+
+@pytest.mark.parametrize(
+    "words", [["generate", "abc", "--model"], ["bench"], ["train", "--out", "d"]]
+)
+def test_every_command_picks_a_card_if_there_is_one(cli, words, monkeypatch):
+    def refuse(*_, device):
+        raise RuntimeError("it is busy")
+
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.empty", refuse)
+    assert "cannot use --device cuda: it is busy" in cli(*words, "m").err

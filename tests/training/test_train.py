@@ -8,6 +8,7 @@ from functools import partial
 
 import filelock
 import pytest
+import safetensors.torch
 import torch
 
 from tests.cli.conftest import cli  # noqa: F401
@@ -63,6 +64,7 @@ def test_a_trained_drafter_takes_far_fewer_passes_and_speculators_reads_it(
     assert passes(model, Merged.load(folder / "lookup.safetensors")) < 0.9 * passes(model, None)
 
     config = speculators.SpeculatorModelConfig.from_pretrained(folder)
+    config.speculators_config.verifier.name_or_path = model.name_or_path
     config.transformer_layer_config._attn_implementation = "sdpa"
     theirs = speculators.SpeculatorModel.from_pretrained(folder, config=config).float().eval()
     theirs.embed_tokens.weight.data = model.get_input_embeddings().weight.data
@@ -71,6 +73,59 @@ def test_a_trained_drafter_takes_far_fewer_passes_and_speculators_reads_it(
     oracle = oracles.eagle3_oracle(model, theirs, heads[0].layers)
     monkeypatch.setattr(tiny, "VOCABULARY", 64)
     decode_and_check(oracles.Case(model, folder, oracle, draft_vocabulary), monkeypatch, BATCH)
+
+
+def test_a_folder_follows_vllms_rules_and_has_no_local_path(tmp_path):
+    train(model := load_target(), TOKENIZER, tmp_path, minutes=SHORT)
+    # vLLM loads the safetensors files that an index names, and fails on a tensor it does not know.
+    index = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
+    layer = ["input_layernorm", "hidden_norm", "post_attention_layernorm"]
+    layer += [f"self_attn.{each}_proj" for each in "qkvo"]
+    layer += [f"mlp.{each}_proj" for each in ("gate", "up", "down")]
+    modules = ["fc", "fc_norm.0", "fc_norm.1", "fc_norm.2", "norm", "lm_head"]
+    modules += [f"layers.0.{each}" for each in layer]
+    names = {"d2t", "t2d", *(f"{each}.weight" for each in modules)}
+    assert index == dict.fromkeys(names, "model.safetensors")
+    assert safetensors.torch.load_file(tmp_path / "model.safetensors").keys() == names
+    config = json.loads((tmp_path / "config.json").read_text())
+    assert (config["speculators_model_type"], config["fc_norm"]) == ("eagle3", True)
+    assert config["transformer_layer_config"]["model_type"] == "llama"
+    assert len(config["eagle_aux_hidden_state_layer_ids"]) == 3
+    assert config["speculators_config"]["proposal_methods"][0]["speculative_tokens"] == 3
+    assert config["speculators_config"]["verifier"]["name_or_path"] is None
+    for file in filter(os.path.isfile, tmp_path.rglob("*")):
+        assert not any(os.fsencode(each) in file.read_bytes() for each in (TINY, tmp_path))
+
+    (tmp_path / "model.safetensors.index.json").unlink()  # as the first release wrote a folder
+    assert passes(model, tmp_path) < passes(model, load_drafter(tmp_path, model, lookup=False))
+
+
+@pytest.mark.parametrize(
+    ("name", "recorded"),
+    [("owner/model", True), ("gpt2", True), ("my/model", False), ("/gone/model", False)],
+)
+def test_only_a_name_on_the_hub_is_recorded(name, recorded, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    os.makedirs("my/model")
+    (model := load_target()).name_or_path = name
+    verifier = Student(model, None).checkpoint(torch.arange(64))[0]["speculators_config"][
+        "verifier"
+    ]
+    assert verifier["name_or_path"] == (name if recorded else None)
+
+
+def test_files_that_systems_leave_in_a_folder_are_ignored(tmp_path):
+    (tmp_path / "lost+found").mkdir()
+    kept = [tmp_path / each for each in (".DS_Store", "Thumbs.db", "film.part", ".film.part")]
+    for each in *kept, (ours := tmp_path / f".{'a1' * 16}.part"):
+        each.touch()
+    train(model := load_target(), TOKENIZER, tmp_path, minutes=SHORT / 10, head=False)
+    assert ([each.exists() for each in kept], ours.exists()) == ([True] * 4, False)
+    count = len(Chats(chats := tmp_path / "chats" / "training"))
+    for name in "._0.text", "0 (1).text":
+        (chats / name).write_bytes(b"\0\5\x16\7")
+    assert len(Chats(chats)) == count
+    train(model, TOKENIZER, tmp_path, minutes=SHORT / 10, head=False)
 
 
 @pytest.mark.parametrize("kind", ["hybrid", "peft", "chains", "one layer, bfloat16"])

@@ -22,8 +22,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     drafts = parser.add_mutually_exclusive_group().add_argument
     drafts("--drafter", help=_models.DRAFTER_HELP)
     drafts("--draft-model", help=_models.DRAFT_MODEL_HELP)
-    add("--device", default="cpu", help="a torch device (default: %(default)s)")
-    add("--dtype", choices=_models.DTYPES, help="(default: the checkpoint's)")
+    _models.add_device_arguments(parser)
     add("--raw", action="store_true", help=_models.RAW_HELP)
     add("--max-new-tokens", type=int, default=128, metavar="N", help="(default: %(default)s)")
     add(

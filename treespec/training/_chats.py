@@ -40,7 +40,9 @@ class Chats:
         # each answer's length, by chat number, oldest first
         self.answer_tokens: dict[int, int] = {}
         self.state_bytes: dict[int, int] = {}  # file sizes, for the chats that still have states
-        for number in sorted(int(each.stem) for each in folder.glob("*.text")):
+        # Copying a folder can add files such as "._0.text" and "0 (1).text", which are no chats.
+        stems = (each.stem for each in folder.glob("*.text"))
+        for number in sorted(map(int, filter(str.isdecimal, stems))):
             self._record_sizes(number, self.read(number))
         room = shutil.disk_usage(folder).free + sum(self.state_bytes.values())
         self.most_state_bytes = min(MAX_STATE_BYTES, room // 2)

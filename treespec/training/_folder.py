@@ -6,6 +6,7 @@ Each file is replaced atomically, and any mix of old and new files is a working 
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,7 +22,9 @@ from treespec.core._files import write_whole
 from treespec.drafters._storage import TABLE_FILE
 from treespec.targets._fingerprint import checksum
 
-PROGRESS_FILE, WORK_FOLDER = "treespec-training.json", "chats"
+PROGRESS_FILE, WORK_FOLDER, HEAD_FILE = "treespec-training.json", "chats", "model.safetensors"
+# What file systems, file managers and killed runs leave in a folder that its owner sees as empty.
+LITTER = re.compile(r"(?i)\..*|.*\.part|lost\+found|thumbs\.db|desktop\.ini")
 
 
 @dataclass
@@ -58,10 +61,14 @@ class Folder:
             self.save_progress()
 
     def save_head(self, config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-        """Writes the weights and then the config, since `has_head` looks only for the config."""
-        write_whole(
-            self.path / "model.safetensors", safetensors.torch.save(tensors, {"format": "pt"})
-        )
+        """Writes the config last, since `has_head` looks only for the config."""
+        write_whole(self.path / HEAD_FILE, safetensors.torch.save(tensors, {"format": "pt"}))
+        # Without an index, vLLM loads every safetensors file as weights, the lookup table too.
+        index = {
+            "metadata": {"total_size": sum(each.nbytes for each in tensors.values())},
+            "weight_map": dict.fromkeys(tensors, HEAD_FILE),
+        }
+        write_whole(self.path / f"{HEAD_FILE}.index.json", json.dumps(index, indent=2).encode())
         write_whole(self.path / "config.json", json.dumps(config, indent=2).encode())
 
     def save_progress(self) -> None:
@@ -73,10 +80,13 @@ def check_folder(name: str | os.PathLike[str]) -> Path:
     path = Path(name).expanduser()
     if path.exists() and not path.is_dir():
         raise ValueError(f"{name} is a file, and a drafter needs a folder")
-    if path.exists() and not (path / PROGRESS_FILE).exists() and any(path.iterdir()):
-        raise ValueError(
-            f"{name} has files that treespec train did not write, so name a new folder"
-        )
+    if path.exists() and not (path / PROGRESS_FILE).exists():
+        others = [each for each in os.listdir(path) if not LITTER.fullmatch(each)]
+        if others:
+            raise ValueError(
+                f"{name} has files that treespec train did not write, such as {min(others)}, so "
+                "name a new folder"
+            )
     return path
 
 
@@ -93,13 +103,13 @@ def opened(name: str | os.PathLike[str], model: Any) -> Iterator[Folder]:
         raise ValueError(f"another run is training in {name}") from None
     with lock:
         folder.progress = _read_progress(file)
-        has_work = folder.table.exists() or any((path / WORK_FOLDER).rglob("*.text"))
+        has_work = folder.table.exists() or any((path / WORK_FOLDER).rglob("[0-9]*.text"))
         if folder.progress.model != digest and has_work:
             raise ValueError(
                 f"{name} was trained for other weights, or another dtype. Name a new folder, and "
                 "give this one as the head to start from"
             )
-        for each in path.rglob(".*.part"):  # temporary files left by a run that was killed
+        for each in path.rglob(f".{'[0-9a-f]' * 32}.part"):  # left by a run that was killed
             each.unlink()
         folder.progress.model = digest
         folder.save_progress()

@@ -1,5 +1,7 @@
 """The head that is being trained: creating it, loading an existing one, and exporting it."""
 
+import os
+import re
 from typing import Any
 
 import torch
@@ -70,7 +72,6 @@ class Student:
         # The token's embedding reaches the output only through attention. With equal query and key
         # weights, each row attends to itself from the first step. Scaling up the embedding's
         # columns of the value weights then makes the result depend mostly on the row's token.
-        # attends to itself from the start, and its values are then mostly its token's.
         config, of = self.head.config, "layers.0.self_attn.{}_proj.weight".format
         keys = weights[of("k")].mul_(3).unflatten(0, (config.num_key_value_heads, -1))
         copies = config.num_attention_heads // config.num_key_value_heads
@@ -120,7 +121,7 @@ class Student:
         layer = {k: v for k, v in head.config.to_diff_dict().items() if k in LAYER_KEYS}
         proposal = {"proposal_type": "greedy", "speculative_tokens": 3, "verifier_accept_k": 1}
         verifier = {
-            "name_or_path": model.name_or_path or None,
+            "name_or_path": _hub_name(model),
             "architectures": [type(model).__name__],
         }
         config = {
@@ -140,6 +141,12 @@ class Student:
             "transformer_layer_config": layer | {"tie_word_embeddings": False},
         }
         return config, tensors
+
+
+def _hub_name(model: Any) -> str | None:
+    """A folder's path means nothing on another machine, and may tell who its owner is."""
+    name = str(model.name_or_path or "")
+    return name if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not os.path.isdir(name) else None
 
 
 def _check_trainable(description: Description) -> None:

@@ -21,6 +21,8 @@ NAME_KEYS = "question_id", "prompt_id", "custom_id", "id"
 SYSTEM_KEYS = "system", "instructions"
 # Stored answers, and where a batch file would send a request. These are no part of a prompt.
 OTHER_KEYS = "answer", "completion", "reference", "method", "url", "model"
+OPENING_KEYS = *TEXT_KEYS, *NAME_KEYS, *SYSTEM_KEYS, "instruction", "category", "role"
+TOOL_ROLES = "tool", "function", "observation", "ipython"
 UNSUPPORTED = re.compile(
     r"(?i)(.*_)?(images?|img|audios?|videos?|tools|tool_calls|functions)(_.*)?"
 )
@@ -41,9 +43,11 @@ def read_prompts(path: str) -> list[Prompt]:
         raise ValueError(f"{path}: give prompts as JSON, JSON lines, or a .txt of one a line")
     if text.count("\n") > 20 * MAX_PROMPTS:
         raise ValueError(f"{path} may have at most {MAX_PROMPTS} prompts")
-    if suffix in (".json", ".jsonl") or re.match(r'\s*(\{|\[\s*[\[{"])', text):
-        if sum(map(text.count, "[{")) > MAX_VALUES or text.count(",") > 2 * MAX_VALUES:
-            raise ValueError(f"{path} may have at most {MAX_VALUES} lists and objects")
+    is_named_json = suffix in (".json", ".jsonl")
+    may_be_json = is_named_json or re.match(r'\s*(\{|\[\s*[\[{"])', text)
+    if may_be_json and max(sum(map(text.count, "[{")), text.count(",") / 2) > MAX_VALUES:
+        raise ValueError(f"{path} may have at most {MAX_VALUES} lists and objects")
+    if is_named_json or (may_be_json and _starts_as_json(text)):
         entries = list(islice(_json_entries(text, path), MAX_PROMPTS + 1))
     elif "\0" in text:
         raise ValueError(f"{path} is not a text file, as it holds NUL characters")
@@ -63,6 +67,20 @@ def read_prompts(path: str) -> list[Prompt]:
     if unused:
         _note(f"{path}: the model is not given these keys", sorted(unused))
     return prompts
+
+
+def _starts_as_json(text: str) -> bool:
+    """Whether the first line is JSON, whole or damaged, and not a prompt that quotes some JSON."""
+    line = text.lstrip().partition("\n")[0].rstrip()
+    if re.match(rf"""[\[\s]*\{{\s*["']({"|".join(OPENING_KEYS)})["']""", line):
+        return True
+    try:
+        end = json.JSONDecoder().raw_decode(line)[1]
+    except json.JSONDecodeError as error:  # The value may go on in the next line, or be cut off.
+        return error.pos == len(line) or error.msg.startswith("Unterminated")
+    except RecursionError:
+        return True
+    return bool(re.match(r"\s*,?\s*($|[\[{])", line[end:]))
 
 
 def _note(what: str, names: list[str]) -> None:
@@ -163,8 +181,12 @@ def _chat(messages: list[Any], where: str, unused: set[str]) -> list[dict[str, s
             content = "".join(part["text"] for part in content)
         rest = {key: value for key, value in message.items() if key not in keys}
         chat.append((SHAREGPT_ROLES.get(role, role), content, rest))
+    if chat and (last := chat[-1][0]).lower().startswith(TOOL_ROLES):
+        raise ValueError(f"{where}: it ends in a message of {last}, but tools are not supported")
     while chat and chat[-1][0] != "user":
-        chat.pop()
+        # The assistant's messages are a stored answer. Any other would be missed.
+        if (role := chat.pop()[0]) != "assistant":
+            unused.add(f"{role} (after the user's last message)")
     for _, _, rest in chat:
         _check_other_keys(rest, set(), where, unused)
     return [{"role": role, "content": _text(c, where, may_be_empty=True)} for role, c, _ in chat]

@@ -89,6 +89,7 @@ class TensorAccessBesideThread(TensorAccess):
     """The same while another thread runs Python, and so takes the GIL whenever it is released."""
 
     params = (["accept"], ("counter", "keys"))
+    summary = staticmethod(np.mean)  # The best time is that of a round which never lost the GIL.
 
     def prepare(self, call, path):
         names, self.done = super().prepare(call, path), threading.Event()
@@ -103,8 +104,7 @@ class TensorAccessBesideThread(TensorAccess):
             pass
 
     def times(self, sides):
-        """The mean time, since the best would be that of a round which never lost the GIL."""
-        return [[self.timers[side].timeit(20_000) / 20_000 for side in sides]]
+        return [[self.timers[side].timeit(4000) / 4000 for side in sides] for _ in range(5)]
 
 
 class LargeMask(_Comparison):

@@ -282,6 +282,7 @@ class TestPrompts:
         [
             lines([{"messages": [SYSTEM, user("Hi"), ANSWER]}]),
             lines([[SYSTEM, user("Hi")]]),
+            lines([[SYSTEM | {"role": "System"}, {"from": "Human ", "value": "Hi"}]]),
             json.dumps([[SYSTEM, user([{"type": "text", "text": "Hi"}])]], indent=1),
             lines([{"prompt": [SYSTEM, user("Hi")], "completion": [ANSWER]}]),
         ],

@@ -180,8 +180,9 @@ def _chat(messages: list[Any], where: str, unused: set[str]) -> list[dict[str, s
         if isinstance(content, list) and all(map(_is_text_part, content)):
             content = "".join(part["text"] for part in content)
         rest = {key: value for key, value in message.items() if key not in keys}
+        role = role.strip().lower()
         chat.append((SHAREGPT_ROLES.get(role, role), content, rest))
-    if chat and (last := chat[-1][0]).lower().startswith(TOOL_ROLES):
+    if chat and (last := chat[-1][0]).startswith(TOOL_ROLES):
         raise ValueError(f"{where}: it ends in a message of {last}, but tools are not supported")
     while chat and chat[-1][0] != "user":
         # The assistant's messages are a stored answer. Any other would be missed.

@@ -11,7 +11,7 @@ from transformers import StoppingCriteria
 
 from tests.decode.test_graphs import graphs, replayed  # noqa: F401
 from tests.decode.test_workspaces import GRAPHED, ONE, kept, no_collector
-from tests.hf.comparing import compare
+from tests.hf.comparing import compare, hedging
 from tests.hf.planting import plant
 from tests.hf.test_engine import drain
 from tests.hf.tiny import PROMPT
@@ -150,7 +150,7 @@ def test_running_out_of_memory_anywhere_frees_what_is_kept(graphs):
             graphs.cuda.allocate(Owner(), graphs.cuda.total - STREAM_BYTES)
         graphs.cuda.allocate(Owner(), graphs.cuda.total - STREAM_BYTES)
     assert not record_of(model).keeper.nbytes
-    compare(model, ONE, dict, 6, **GRAPHED)
+    compare(model, ONE, dict, 6, hedging, **GRAPHED)
 
 
 @pytest.mark.parametrize("short_in", ["the prefill", "a buffer", "a capture"])

@@ -12,7 +12,7 @@ import transformers as hf
 from tests.decode.test_graphs import graphs, replayed  # noqa: F401
 from tests.heads.test_decoding import TINY, load_target
 from tests.hf import families
-from tests.hf.comparing import assert_same_cache, compare
+from tests.hf.comparing import assert_same_cache, compare, hedging
 from tests.hf.tiny import BATCH, PROMPT
 from tests.selection import long_but
 from treespec import TreeShape
@@ -62,9 +62,8 @@ def test_other_padding_settings_and_states_reach_the_same_graphs(graphs):
     model = families.build("qwen3_5_text").to(graphs.device)
     for length, penalty in (9, 1.2), (14, 1.5), (5, 1.1):
         options = {"repetition_penalty": penalty, "eos_token_id": 94 - length}
-        compare(
-            model, families.prompt(2, length), options.copy, 6, None, 5e-3, nodes=0, cuda_graph=True
-        )
+        own = {"atol": 5e-3, "drafts": False, "nodes": 0, "cuda_graph": True}
+        compare(model, families.prompt(2, length), options.copy, 6, **own)
     assert graphs.captures == 1
 
 
@@ -92,9 +91,9 @@ CHANGES = {
 def test_a_swapped_weight_or_adapter_is_never_replayed(graphs, change):
     model = graphs.model("llama")
     layer, options = with_adapters(model), {"output_logits": True}
-    compare(model, ONE, options.copy, 4, **GRAPHED)
+    compare(model, ONE, options.copy, 4, hedging, **GRAPHED)
     CHANGES[change](layer)
-    compare(model, ONE, options.copy, 4, **GRAPHED)
+    compare(model, ONE, options.copy, 4, hedging, **GRAPHED)
     assert (graphs.captures, len(kept(model))) == (1 if change == "in place" else 2, 1)
 
 
@@ -185,9 +184,9 @@ def test_without_triton_the_next_call_takes_an_attention_that_a_graph_can_hold(
     model, own = replayed.model("llama"), TreeAttention.during
     monkeypatch.setattr(TreeAttention, "during", during)
     with pytest.warns(RuntimeWarning, match="MissingKernelError"):
-        compare(model, ONE, dict, 6, **GRAPHED)
+        compare(model, ONE, dict, 6, hedging, **GRAPHED)
     monkeypatch.setattr(TreeAttention, "during", None)
-    compare(model, ONE, dict, 6, **GRAPHED)
+    compare(model, ONE, dict, 6, hedging, **GRAPHED)
     assert replayed.replays
 
 

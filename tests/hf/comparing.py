@@ -110,11 +110,11 @@ def assert_same_output(found, expected, atol=1e-3):
     assert_same_cache(found.get(CACHE), expected.get(CACHE), atol)
 
 
-def compare(model, inputs, options=dict, new_tokens=30, make=None, atol=1e-3, **own):
+def compare(model, inputs, options=dict, new_tokens=30, make=None, atol=1e-3, drafts=True, **own):
     """Decodes plainly and through trees, and returns the statistics and the drafter.
 
-    Equal outputs prove little if nothing was drafted. So a call that passes no drafter and none of
-    treespec's options must draft. A test that expects no drafts passes `nodes=None`.
+    Equal outputs prove little if nothing was drafted. So a drafted token must be accepted, unless
+    the test passes `drafts=False`.
     """
     outputs, streams, stats, drafter = [], [], Stats(), None
     inputs = {name: each.to(device_of(model)) for name, each in inputs.items()}
@@ -136,7 +136,7 @@ def compare(model, inputs, options=dict, new_tokens=30, make=None, atol=1e-3, **
             clear_padding(outputs[-1], inputs["attention_mask"])
     assert_same_output(outputs[1], outputs[0], atol)
     assert streams[0].calls == streams[1].calls
-    assert stats.drafted or make or own
+    assert stats.drafted or not drafts or stats.passes <= 2  # Two tokens leave nothing to draft.
     return stats, drafter
 
 

@@ -175,6 +175,7 @@ def check(model, inputs, method="tree", new_tokens=30, own=(), **options):
         lambda texts: Decoys(texts, method == "tree"),
         nodes=20,
         atol=ROUNDING,
+        drafts=method != "plain",
         **dict(own),
     )
     assert stats.method == method, stats.reason

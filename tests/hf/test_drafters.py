@@ -50,7 +50,8 @@ def careless(spoil):
     ids=["root", "large token", "negative token", "nan", "impossible", "positive"],
 )
 def test_a_careless_batch_drafter_costs_only_time(spoil, nodes):
-    compare(tiny.model("llama"), BATCH, make=careless(spoil), nodes=nodes)
+    # A tree that is sized by its scores may rightly have no nodes.
+    compare(tiny.model("llama"), BATCH, make=careless(spoil), nodes=nodes, drafts=bool(nodes))
 
 
 @pytest.mark.parametrize("spoil", [lambda *_: None, lambda _, logprobs: logprobs[:, :3]])

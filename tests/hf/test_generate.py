@@ -17,8 +17,7 @@ from treespec.hf import Stats, generate
 @pytest.mark.parametrize("inputs", INPUTS)
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2", "mistral", "gemma3_text"])
 def test_every_option(family, inputs, options):
-    stats, _ = compare(tiny.model(family), INPUTS[inputs], OPTIONS[options], make=hedging, nodes=15)
-    assert stats.drafted or stats.passes <= 2  # A text of two tokens leaves nothing to draft.
+    compare(tiny.model(family), INPUTS[inputs], OPTIONS[options], make=hedging, nodes=15)
 
 
 @pytest.mark.parametrize("inputs", INPUTS)
@@ -27,7 +26,7 @@ def test_every_option(family, inputs, options):
 @pytest.mark.long
 def test_every_known_family_with_the_default_drafter(family, attention, inputs):
     model = tiny.model(family, attention)
-    compare(model, INPUTS[inputs], new_tokens=50, nodes=None)
+    compare(model, INPUTS[inputs], new_tokens=50, drafts=False)
     assert compare(model, INPUTS[inputs], new_tokens=50, nodes=12)[0].drafted
 
 
@@ -64,7 +63,12 @@ def test_batched_sampling_keeps_the_distribution():
 def test_any_drafter_gives_the_same_text(settings, passes, last_rows):
     model, inputs = tiny.model("llama"), INPUTS["single"]
     stats, oracle = compare(
-        model, inputs, new_tokens=21, make=lambda t: Oracle(t, **settings), nodes=8
+        model,
+        inputs,
+        new_tokens=21,
+        make=lambda t: Oracle(t, **settings),
+        nodes=8,
+        drafts=passes < 21,
     )
     assert (stats.passes, stats.tokens, stats.drafted) == (passes, 21, 21 - passes)
     assert (oracle.paths[0] == [0]) == (last_rows == "none")
@@ -108,7 +112,7 @@ def test_requests_move_at_their_own_speeds():
 
 
 def test_a_time_limit_stops_the_text():
-    assert compare(tiny.model("llama"), BATCH, lambda: {"max_time": 0.0}, nodes=None)[0].passes == 1
+    assert compare(tiny.model("llama"), BATCH, lambda: {"max_time": 0.0})[0].passes == 1
 
 
 @pytest.mark.gpu

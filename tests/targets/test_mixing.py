@@ -48,6 +48,16 @@ def test_four_bit_weights_keep_their_trees(tmp_path, monkeypatch):
     check(model, prompt(2, 9), output_logits=True)
 
 
+def test_four_bit_weights_keep_their_trees_on_the_cpus_own_kernel(tmp_path):
+    """Its rounding could tip a token, so both sides are held to one text, and logits compared."""
+    model = with_bitsandbytes(tmp_path, load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    texts = model.generate(**(inputs := prompt(2, 9)), max_new_tokens=31, min_new_tokens=31)
+    options = {"prefix_allowed_tokens_fn": lambda at, ids: [texts[at, len(ids)]]}
+    options["output_logits"] = True
+    stats, _ = compare(model, inputs, options.copy, make=Decoys, atol=0.1, nodes=20)
+    assert (stats.method, stats.drafted >= 0.4 * stats.tokens) == ("tree", True)
+
+
 def test_torchaos_weights_keep_their_trees(torchao):
     model = families.build("llama", **WIDE)
     torchao.quantize_(model, torchao.Int8WeightOnlyConfig())

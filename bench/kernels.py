@@ -9,11 +9,14 @@ from pydoc_data.topics import topics
 from statistics import median
 from time import perf_counter
 
+import numpy as np
 import torch
 
 import treespec.hf
 from bench.models import MODEL, load
 from treespec.cpu import _kernels
+from treespec.cpu._four_bits import FourBits, packed_size
+from treespec.cpu._program import Program
 
 PROMPT_TOKENS = 1000
 
@@ -46,6 +49,19 @@ def products(model):
     return ours, min(reads)
 
 
+def four_bit_products(model, rows):
+    """The same for `rows` rows and the weights in 4 bits, whose products run as one pass."""
+    weights = [each.weight for each in model.modules() if isinstance(each, torch.nn.Linear)]
+    ends = np.cumsum([packed_size(each.shape) for each in weights])
+    memory, program, inputs = np.empty(ends[-1], np.uint8), Program(), {}
+    for weight, part in zip(weights, np.split(memory, ends[:-1]), strict=True):
+        depth = weight.shape[1]
+        inputs[depth] = torch.ones(rows, depth, dtype=weight.dtype)
+        program.multiply(program.given(inputs[depth], depth), [(FourBits(weight, part), None, "y")])
+    words = torch.from_numpy(memory).view(torch.float32)
+    return alternate([lambda: program.run(rows, None, (), inputs, []), words.sum], rounds=30)
+
+
 def first_token(model, tokenizer):
     cut = {"truncation": True, "max_length": PROMPT_TOKENS}
     prompt = tokenizer(topics["specialnames"], return_tensors="pt", **cut).input_ids
@@ -64,6 +80,9 @@ def main():
         model, tokenizer = load(options.model, dtype)
         with torch.no_grad():
             timed = {"one row's matmuls against a read of the weights": products(model)}
+        for rows in 1, 4:
+            name = f"4-bit matmuls of {rows} row{'s' * (rows > 1)} against a read of their bytes"
+            timed[name] = four_bit_products(model, rows)
         timed[f"a prefill of {PROMPT_TOKENS} tokens against plain"] = first_token(model, tokenizer)
         for name, (ours, floor) in timed.items():
             print(

@@ -55,18 +55,22 @@ def before_each_pass(monkeypatch, work):
     monkeypatch.setattr(CpuTarget, "reserve", hooked)
 
 
-def rounded(family):
-    """The model with the numbers of its copy as weights, whose linear layers round their inputs."""
-    model = small(family)
+def rounded(family, monkeypatch):
+    """The model with the numbers of its copy as weights, whose products round their inputs."""
+    model, copied, linear = small(family), set(), nn.functional.linear
     for name, module in model.named_modules():
         is_copied = type(module) is nn.Linear and "lora_" not in name
-        if is_copied:
-            module.register_forward_pre_hook(
-                lambda _, rows: torch.tensor(in_bytes(rows[0][0].numpy())).float()[None]
-            )
         for part, weight in list(module.named_parameters(recurse=False)):
             if (is_copied and part == "weight") or name.endswith("experts"):
                 setattr(module, part, nn.Parameter(torch.tensor(packed(weight)[1]).float()))
+                copied.add(getattr(module, part).untyped_storage().data_ptr())
+
+    def product(rows, weight, bias=None):
+        if weight.untyped_storage().data_ptr() in copied:
+            rows = torch.tensor(in_bytes(rows.flatten(0, -2).numpy())).float().view_as(rows)
+        return linear(rows, weight, bias)
+
+    monkeypatch.setattr(nn.functional, "linear", product)
     return model
 
 
@@ -84,15 +88,15 @@ def assert_drafts_as_the_rounded_model(family, monkeypatch):
     before_each_pass(monkeypatch, work)
     options = {"max_new_tokens": 2, "eos_token_id": None, "nodes": 0}
     generate(model, TEXT.repeat(3, 1), attention_mask=mask.long(), **options)
-    reference, errors = rounded(family), []
+    reference, errors = rounded(family, monkeypatch), []
     for slot, length in enumerate(lengths):
         for path in (plain.path_to(PARENTS, leaf) for leaf in (5, 11)):
             cache = getattr(model(TEXT[:, -length:], use_cache=True), CACHE)
             expected = reference(torch.tensor(TOKENS[slot, path])[None], **{CACHE: cache}).logits[0]
             errors += (found[0][slot, path] - expected).norm(dim=1) / expected.norm(dim=1)
-    # An input may be rounded the other way, and the experts' inputs are not rounded here at all.
+    # An input may be rounded the other way now and then.
     assert max(errors) < 0.05
-    assert np.median(errors) < 1e-5 or hasattr(model.config, "num_experts_per_tok")
+    assert np.median(errors) < 1e-5
 
 
 @pytest.mark.parametrize("family", DESCRIBED)

@@ -46,13 +46,13 @@ def test_the_largest_sums_do_not_overflow(kernels):
 
 @in_each_dtype
 @pytest.mark.parametrize("size", [1e-4, 0.02, 100])
-def test_packing_is_as_close_as_exact_steps_between_each_groups_ends(kernels, dtype, size):
+def test_packing_is_closer_than_exact_steps_between_each_groups_ends(kernels, dtype, size):
     weight = (size * random(dtype, 3, 37, 200))[:, 2:, 8:]
     groups = in_groups(weight.flatten(0, 1).double().numpy())
     low, step = groups.min(-1, keepdims=True), np.ptp(groups, axis=-1, keepdims=True) / 15
     rounded = np.rint((groups - low) / step) * step + low
     error = np.linalg.norm(packed(weight)[1] - weight.double().numpy())
-    assert error < np.linalg.norm(rounded - groups)
+    assert error < 0.96 * np.linalg.norm(rounded - groups)
 
 
 def test_odd_weights_spoil_only_their_own_groups(kernels):

@@ -102,6 +102,19 @@ def test_a_row_of_a_tree_attends_as_it_would_alone(kernels, name, dtype):
             assert torch.equal(alone[0, 0], found[at, row])
 
 
+@in_each_dtype
+@pytest.mark.parametrize("name", ["plain", "no groups", "everything"])
+def test_a_few_queries_get_the_bits_that_they_get_among_many(kernels, name, dtype):
+    case = Case(dtype, **CASES[name] | {"width": 16, "pasts": (47, 130, 300), "dim": 32})
+    case.keys[0, 0, 40] = case.values[2, 1, 301] = torch.nan
+    (query, keys, values, tree, past), options = case.arguments()
+    expected = tree_attention(query, keys, values, tree, past, **options)
+    for width in 1, 2, 3, 4, 7:
+        few = type(tree)(*[case.parents[:, :width]] * 2)
+        found = tree_attention(query[:, :, :width], keys, values, few, past, **options)
+        torch.testing.assert_close(found, expected[:, :width], rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize(
     "spoil",
     [

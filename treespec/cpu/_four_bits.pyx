@@ -1,7 +1,7 @@
 """Matrices in 4 bits, which a `Program` takes in place of weights. ``kernels.h`` has the layout."""
 
 from libc.stdint cimport int64_t, uint64_t
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
 from treespec.core._arrays cimport View, shape_of
 from treespec.cpu._kernels cimport (
@@ -14,6 +14,7 @@ from treespec.cpu._kernels cimport (
     has_unit_stride,
     is_float,
     kernels,
+    prefetch,
     torch_threads,
     ts_block,
     ts_packing_job,
@@ -21,8 +22,7 @@ from treespec.cpu._kernels cimport (
 
 
 cdef enum:
-    SAMPLES = 3  # places in each matrix, each of which costs a miss of every cache
-    SAMPLE_WORDS = 4
+    SAMPLE_WORDS = 8  # from one place in each matrix, since a place costs a miss of every cache
 
 
 cdef int64_t column_bytes(int64_t depth) noexcept:
@@ -76,23 +76,28 @@ def sample(list weights):
     cdef View v
     cdef uint64_t found = 0, word
     cdef uint64_t[SAMPLE_WORDS] words
-    cdef int64_t turn, at, size, line
+    cdef int64_t axis, size, line
     cdef const char* place
+    cdef bint may_lack_counter = False
     for weight in weights:
         if not describe_matrices(weight, &v):
             found = mixed(found, 1)
             continue
-        found = mixed(found, 0 if weight.is_inference() else weight._version)
         line = v.shape[v.ndim - 1] * v.itemsize
         size = min(line, <int64_t>sizeof(words))
-        for turn in range(1, 2 * SAMPLES, 2):
-            place = v.data + (line - size) * turn // (2 * SAMPLES)
-            for at in range(v.ndim - 1):
-                place += v.shape[at] * turn // (2 * SAMPLES) * v.strides[at]
-            words[:] = [0, 0, 0, 0]
-            memcpy(words, place, size)
-            for word in words:
-                found = mixed(found, word)
+        place = v.data + (line - size) // 2
+        for axis in range(v.ndim - 1):
+            place += v.shape[axis] // 3 * v.strides[axis]
+        prefetch(place)
+        try:  # Asking each weight first would take as long as the rest.
+            if not (may_lack_counter and weight.is_inference()):
+                found = mixed(found, weight._version)
+        except RuntimeError:
+            may_lack_counter = True
+        memset(words, 0, sizeof(words))
+        memcpy(words, place, size)
+        for word in words:
+            found = mixed(found, word)
     return found
 
 

@@ -97,6 +97,10 @@ cdef extern from "kernels.h" nogil:
     void ts_free_scratch(ts_scratch* scratch)
 
 
+cdef extern from *:
+    void prefetch "__builtin_prefetch"(const void* address) noexcept nogil
+
+
 cdef const ts_kernels* kernels
 
 cdef ts_threads torch_threads() except *

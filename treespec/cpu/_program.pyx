@@ -37,6 +37,7 @@ from treespec.cpu._kernels cimport (
     int64_data,
     is_float,
     kernels,
+    prefetch,
     read_cache,
     read_layout,
     torch_threads,
@@ -49,10 +50,6 @@ from treespec.cpu._kernels cimport (
 )
 
 import numpy as np
-
-
-cdef extern from *:
-    void prefetch "__builtin_prefetch"(const void* address) noexcept nogil
 
 
 class Unsupported(ValueError):
@@ -472,22 +469,34 @@ cdef class Program:
     cdef int read_caches(self, list caches) except -1:
         cdef ts_attention_job* jobs = <ts_attention_job*>self.last.attentions
         cdef ts_attention_job* job
+        cdef ts_attention_job* before = NULL
         cdef const ts_step* step
         cdef int64_t at
+        cdef bint is_read
         require(len(caches) == self.attentions, "not one cache for each attention")
         for at in range(self.count):
             step = &self.steps[at]
             if step.kind != TS_ATTEND:
                 continue
             job, (keys, values, layout) = &jobs[step.index], caches[step.index]
-            memset(job, 0, sizeof(ts_attention_job))
+            # Reading a layout takes longer than reading a cache, and most layers share theirs.
+            is_read = before != NULL and layout is caches[step.index - 1][2]
+            if is_read:
+                job[0] = before[0]
+            else:
+                memset(job, 0, sizeof(ts_attention_job))
             job.rows = job.span = self.last.rows
             job.heads = step.operands[0].heads
             require(
-                read_cache(job, keys, values, step.result.array.dtype) and read_layout(job, layout)
+                read_cache(job, keys, values, step.result.array.dtype)
+                and (
+                    job.requests == before.requests and job.slots == before.slots if is_read
+                    else read_layout(job, layout)
+                )
                 and job.kv_heads == step.operands[1].heads
                 and job.key_dim == job.value_dim == step.result.size,
                 "a cache or a layout that does not fit")
+            before = job
         return 0
 
     cdef int read_states(self, states, trees) except -1:

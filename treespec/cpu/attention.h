@@ -3,10 +3,16 @@
  * A task handles queries of one request and one KV head, one query in each vector lane. So the
  * scores, their maximum and their sum never cross lanes. A masked key gets a weight of exactly
  * zero, which changes no sum. A row's result therefore depends only on the keys that it sees, and
- * on their order. */
+ * on their order.
+ *
+ * A few queries would leave most lanes idle, so their scores have a key in each lane instead. Every
+ * sum still has the same terms in the same order, so the bits are the same. */
 #include <math.h>
 
 #define KEY_BLOCK 48
+#define FEW_QUERIES (3 * LANES / 4)
+#define KEY_VECTORS 3 /* that few queries are scored against at once */
+#define KEY_SPAN (KEY_VECTORS * LANES)
 
 typedef struct {
     ts_attention_job job;
@@ -22,8 +28,8 @@ typedef struct {
     int64_t request, kv_head, first, count;
     int64_t low, high; /* the range of slots that the queries can see */
     uint32_t *seen;    /* [slots]: a bit for each query that sees the slot */
-    float *scores;     /* [high - low][lanes] */
-    float *queries;    /* [key_dim][lanes] */
+    float *scores;     /* [high - low][lanes], or for few queries [count][score_line] */
+    float *queries;    /* [key_dim][lanes], or for few queries [count][key_line] */
     float *mixed;      /* [lanes][value_line]: the weighted sums of the values */
     float *block;      /* [KEY_BLOCK][key_line or value_line] */
 } QueryTask;
@@ -101,18 +107,24 @@ INLINE void widen_block(
 #undef CASE
 }
 
-TARGET static void score(const Attention *attention, const QueryTask *task) {
+/* Writes the task's queries, times the scale, as the rows of `target`. */
+INLINE void read_queries(const Attention *attention, const QueryTask *task, Matrix target) {
     const ts_attention_job *job = &attention->job;
-    const int64_t lanes = attention->lanes, line = attention->key_line;
-    memset(task->queries, 0, 4 * job->key_dim * lanes);
     for (int64_t lane = 0; lane < task->count; lane++) {
         const int64_t row = job->starts[task->request] + (task->first + lane) / attention->group;
         const int64_t head =
             task->kv_head * attention->group + (task->first + lane) % attention->group;
         widen(task->block, line_of_row(job, job->query, row, head), job->key_dim, job->query.dtype);
         for (int64_t at = 0; at < job->key_dim; at++)
-            task->queries[at * lanes + lane] = task->block[at] * job->scale;
+            target.data[lane * target.row + at * target.column] = task->block[at] * job->scale;
     }
+}
+
+TARGET static void score(const Attention *attention, const QueryTask *task) {
+    const ts_attention_job *job = &attention->job;
+    const int64_t lanes = attention->lanes, line = attention->key_line;
+    memset(task->queries, 0, 4 * job->key_dim * lanes);
+    read_queries(attention, task, (Matrix){task->queries, 1, lanes});
     const Matrix queries = {task->queries, lanes, 1};
     for (int64_t slot = task->low; slot < task->high; slot += KEY_BLOCK) {
         const int64_t count = MIN(KEY_BLOCK, task->high - slot), step = STRIP_ROWS * STRIP / lanes;
@@ -129,6 +141,66 @@ TARGET static void score(const Attention *attention, const QueryTask *task) {
     }
 }
 
+INLINE bool has_few_queries(const ts_attention_job *job, const QueryTask *task) {
+    return task->count <= FEW_QUERIES && task->high - task->low >= KEY_SPAN &&
+           job->key_dim * bytes_of(job->keys.dtype) % 32 == 0;
+}
+
+INLINE int64_t score_line(const QueryTask *task) {
+    return rounded_up(task->high - task->low, LANES);
+}
+
+/* `keys` is [words][KEY_SPAN], unconverted. The first two arguments must be constants. */
+INLINE void score_span(
+    int rows, int64_t dtype, Matrix queries, const float *keys, Matrix scores, int64_t dim) {
+    const int in_word = 4 / bytes_of(dtype);
+    Floats sums[4][KEY_VECTORS] = {{{0}}};
+    for (int64_t at = 0; at < dim; at += in_word, keys += KEY_SPAN)
+        UNROLLED for (int which = 0; which < in_word; which++)
+            UNROLLED for (int v = 0; v < KEY_VECTORS; v++) {
+                const Floats key = element_of((Words)load(keys + v * LANES), which, dtype);
+                UNROLLED for (int r = 0; r < rows; r++)
+                    sums[r][v] = fmadd(key, splat(queries.data[r * queries.row + at + which]),
+                                       sums[r][v]);
+            }
+    UNROLLED for (int r = 0; r < rows; r++)
+        UNROLLED for (int v = 0; v < KEY_VECTORS; v++)
+            store(scores.data + r * scores.row + v * LANES, sums[r][v]);
+}
+
+INLINE void score_few_as(int64_t dtype, const Attention *attention, const QueryTask *task) {
+    const ts_attention_job *job = &attention->job;
+    const int64_t dim = job->key_dim, bytes = dim * bytes_of(dtype), stride = job->keys.strides[2];
+    const int64_t line = attention->key_line, tiles = ceil_div(task->count, 4);
+    float *turned = task->block;
+    for (int64_t next = task->low; next < task->high; next += KEY_SPAN) {
+        /* The last span overlaps the one before, so that it reads nothing past the last key. */
+        const int64_t slot = MIN(next, task->high - KEY_SPAN);
+        const char *source = line_at(job->keys, task->request, task->kv_head, slot);
+        for (int key = 0; key < KEY_SPAN; key += 8, source += 8 * stride)
+            for (int64_t at = 0; at < bytes; at += 32) {
+                prefetch_line((uintptr_t)source + KEY_BLOCK * stride + 8 * at, 8 * 32);
+                transpose(turned + at / 4 * KEY_SPAN + key, KEY_SPAN, source + at, stride);
+            }
+        for (int64_t tile = 0, row = 0, count; tile < tiles; tile++, row += count) {
+            const Matrix queries = {task->queries + row * line, line, 1};
+            const Matrix scores = {task->scores + row * score_line(task) + slot - task->low,
+                                   score_line(task), 1};
+            count = ceil_div(task->count - row, tiles - tile);
+#define CASE(n) case n: score_span(n, dtype, queries, turned, scores, dim); break;
+            switch (count) { CASE(1) CASE(2) CASE(3) CASE(4) }
+#undef CASE
+        }
+    }
+}
+
+TARGET static void score_few(const Attention *attention, const QueryTask *task) {
+    read_queries(attention, task, (Matrix){task->queries, attention->key_line, 1});
+#define CASE(dtype) case dtype: score_few_as(dtype, attention, task); break;
+    switch (attention->job.keys.dtype) { CASE(TS_BFLOAT16) CASE(TS_FLOAT16) CASE(TS_FLOAT32) }
+#undef CASE
+}
+
 INLINE Floats soft_capped(Floats x, float cap) {
     const Floats ratio = x / cap, square = ratio * ratio;
     const Floats decay = exp_of_negative(-2 * magnitude(ratio)), far = (1 - decay) / (1 + decay);
@@ -139,6 +211,23 @@ INLINE Floats soft_capped(Floats x, float cap) {
     return CHOOSE(square < 0.0625f, x * near, cap * CHOOSE(x < 0, -far, far));
 }
 
+INLINE float sink_of(const Attention *attention, const QueryTask *task, int64_t query) {
+    const float *sinks = attention->job.sinks;
+    const int64_t group = attention->group;
+    return sinks ? sinks[task->kv_head * group + (task->first + query) % group] : -INFINITY;
+}
+
+/* The maximum starts finite, so a query that sees no key gets weights of zero, not NaN. */
+INLINE Floats first_maximum(Floats sinks) { return CHOOSE(sinks > -3e38f, sinks, splat(-3e38f)); }
+
+/* Caps a vector of scores, and hides those whose lane of `seen` is zero, in place. */
+INLINE Floats mask_scores(float *scores, Words seen, float softcap) {
+    Floats values = load(scores);
+    if (softcap) values = soft_capped(values, softcap);
+    store(scores, values = CHOOSE(seen == 0, splat(-INFINITY), values));
+    return values;
+}
+
 /* Turns the scores of one vector of queries into unnormalised softmax weights, in place. Returns
  * each query's sum of weights. */
 INLINE Floats scores_to_weights(
@@ -147,20 +236,15 @@ INLINE Floats scores_to_weights(
     const int64_t count = task->high - task->low, lanes = attention->lanes;
     float *scores = task->scores + first_lane;
     Words bits;
-    Floats sinks = splat(-INFINITY);
+    Floats sinks;
     for (int lane = 0; lane < LANES; lane++) {
-        const int64_t head = (task->first + first_lane + lane) % attention->group;
         bits[lane] = 1u << (first_lane + lane);
-        if (job->sinks) sinks[lane] = job->sinks[task->kv_head * attention->group + head];
+        sinks[lane] = sink_of(attention, task, first_lane + lane);
     }
-    /* The maximum starts finite, so a query that sees no key gets weights of zero, not NaN. */
-    Floats top = CHOOSE(sinks > -3e38f, sinks, splat(-3e38f));
+    Floats top = first_maximum(sinks);
     for (int64_t at = 0; at < count; at++) {
-        Floats values = load(scores + at * lanes);
-        if (job->softcap) values = soft_capped(values, job->softcap);
-        values = CHOOSE((bits & task->seen[task->low + at]) == 0, splat(-INFINITY), values);
-        top = maximum(values, top);
-        store(scores + at * lanes, values);
+        const Words seen = bits & task->seen[task->low + at];
+        top = maximum(mask_scores(scores + at * lanes, seen, job->softcap), top);
     }
     Floats total = exp_of_negative(sinks - top);
     for (int64_t at = 0; at < count; at++) {
@@ -171,15 +255,48 @@ INLINE Floats scores_to_weights(
     return total;
 }
 
+/* The same for all of a task's few queries. */
+TARGET static void few_scores_to_weights(
+    const Attention *attention, const QueryTask *task, float *totals) {
+    const int64_t count = task->high - task->low, line = score_line(task);
+    const float softcap = attention->job.softcap;
+    const uint32_t *seen = task->seen + task->low;
+    memset(task->seen + task->high, 0, 4 * LANES);
+    for (int64_t query = 0; query < task->count; query++) {
+        float *scores = task->scores + query * line;
+        const Floats sink = splat(sink_of(attention, task, query));
+        Floats tops = first_maximum(sink);
+        for (int64_t at = 0; at < count; at += LANES) {
+            const Words own = (Words)load(seen + at) & 1u << query;
+            tops = maximum(mask_scores(scores + at, own, softcap), tops);
+        }
+        float top = tops[0];
+        for (int lane = 1; lane < LANES; lane++) top = MAX(top, tops[lane]);
+        totals[query] = exp_of_negative(sink - top)[0];
+        for (int64_t at = 0; at < count; at += LANES)
+            store(scores + at, exp_of_negative(load(scores + at) - top));
+    }
+    /* Each addition must wait for the last, so the queries take turns. */
+    for (int64_t at = 0; at < count; at += LANES)
+        for (int64_t query = 0; query < task->count; query++) {
+            const float *weights = task->scores + query * line + at;
+            float total = totals[query];
+            UNROLLED for (int lane = 0; lane < LANES; lane++) total += weights[lane];
+            totals[query] = total;
+        }
+}
+
 INLINE bool is_finite(const float *line, int64_t count) {
     uint32_t found = 0;
     for (int64_t at = 0; at < count; at++) found |= line[at] - line[at] != 0;
     return !found;
 }
 
-TARGET static void sum_values(const Attention *attention, const QueryTask *task, float *totals) {
+/* `weights` has a row for each query. */
+TARGET static void sum_values(
+    const Attention *attention, const QueryTask *task, Matrix weights, float *totals) {
     const ts_attention_job *job = &attention->job;
-    const int64_t lanes = attention->lanes, line = attention->value_line;
+    const int64_t line = attention->value_line;
     const uint32_t all_queries = (uint32_t)((1ull << task->count) - 1);
     memset(task->mixed, 0, 4 * task->count * line);
     for (int64_t slot = task->low; slot < task->high; slot += KEY_BLOCK) {
@@ -194,9 +311,9 @@ TARGET static void sum_values(const Attention *attention, const QueryTask *task,
             for (int64_t lane = 0; lane < task->count; lane++)
                 if (seen >> lane & 1) totals[lane] = NAN;
         }
-        const Matrix weights = {task->scores + (slot - task->low) * lanes, 1, lanes};
         const Matrix values = {task->block, line, 1}, mixed = {task->mixed, line, 1};
         accumulate(weights, values, mixed, task->count, count, line);
+        weights.data += KEY_BLOCK * weights.column;
     }
 }
 
@@ -230,11 +347,17 @@ TARGET static void attend_queries(const void *given, int64_t index, void *scratc
     float totals[STRIP];
     find_visible(attention, &task);
     prefetch_first_block(&task, job->keys, job->key_dim);
-    score(attention, &task);
+    const bool is_few = has_few_queries(job, &task);
+    (is_few ? score_few : score)(attention, &task);
     prefetch_first_block(&task, job->values, job->value_dim);
-    for (int64_t lane = 0; lane < task.count; lane += LANES)
-        store(totals + lane, scores_to_weights(attention, &task, lane));
-    sum_values(attention, &task, totals);
+    if (is_few) {
+        few_scores_to_weights(attention, &task, totals);
+        sum_values(attention, &task, (Matrix){task.scores, score_line(&task), 1}, totals);
+    } else {
+        for (int64_t lane = 0; lane < task.count; lane += LANES)
+            store(totals + lane, scores_to_weights(attention, &task, lane));
+        sum_values(attention, &task, (Matrix){task.scores, 1, attention->lanes}, totals);
+    }
     for (int64_t lane = 0; lane < task.count; lane++) {
         const int64_t query = task.first + lane, dtype = job->query.dtype;
         const int64_t line =

@@ -32,7 +32,9 @@ INLINE __m256 fold_to_8(Floats values) { return values; }
  * which have room for eight such steps. `whole_dots` then adds the two. */
 INLINE Words add_dots(Words sums, Words levels, Words bytes) {
     const __m256i pairs = _mm256_maddubs_epi16((__m256i)levels, (__m256i)bytes);
-    return (Words)_mm256_add_epi16((__m256i)sums, pairs);
+    sums = (Words)_mm256_add_epi16((__m256i)sums, pairs);
+    __asm__("" : "+x"(sums)); /* Or the compiler would reorder the additions, and spill. */
+    return sums;
 }
 INLINE Words whole_dots(Words sums) {
     return (Words)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1));

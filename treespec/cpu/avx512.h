@@ -26,7 +26,9 @@ INLINE Words whole_dots(Words sums) { return sums; }
 #else
 INLINE Words add_dots(Words sums, Words levels, Words bytes) {
     const __m512i pairs = _mm512_maddubs_epi16((__m512i)levels, (__m512i)bytes);
-    return (Words)_mm512_add_epi16((__m512i)sums, pairs);
+    sums = (Words)_mm512_add_epi16((__m512i)sums, pairs);
+    __asm__("" : "+v"(sums));
+    return sums;
 }
 INLINE Words whole_dots(Words sums) {
     return (Words)_mm512_madd_epi16((__m512i)sums, _mm512_set1_epi16(1));

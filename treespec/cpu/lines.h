@@ -63,12 +63,40 @@ INLINE void narrow(char *target, const float *source, int64_t count, int64_t dty
     memcpy(target + at * bytes, tail, (count - at) * bytes);
 }
 
+/* Writes the transpose of 8 by 8 words of 32 bits. The source's `stride` is in bytes. */
+INLINE void transpose(float *target, int64_t target_stride, const char *source, int64_t stride) {
+    UNROLLED for (int half = 0; half < 8; half += 4) {
+        const char *from = source + 4 * half;
+        __m256 lines[4];
+        UNROLLED for (int at = 0; at < 4; at++)
+            lines[at] = _mm256_set_m128(_mm_loadu_ps((const void *)(from + (at + 4) * stride)),
+                                        _mm_loadu_ps((const void *)(from + at * stride)));
+        const __m256 pairs[] = {
+            _mm256_unpacklo_ps(lines[0], lines[1]), _mm256_unpacklo_ps(lines[2], lines[3]),
+            _mm256_unpackhi_ps(lines[0], lines[1]), _mm256_unpackhi_ps(lines[2], lines[3])};
+        UNROLLED for (int at = 0; at < 4; at += 2) {
+            float *line = target + (half + at) * target_stride;
+            _mm256_storeu_ps(line, _mm256_shuffle_ps(pairs[at], pairs[at + 1], 0x44));
+            _mm256_storeu_ps(line + target_stride,
+                             _mm256_shuffle_ps(pairs[at], pairs[at + 1], 0xEE));
+        }
+    }
+}
+
+/* Converts the first or the second element in each word. A word of float32 has only a first. */
+INLINE Floats element_of(Words words, int which, int64_t dtype) {
+    if (dtype == TS_FLOAT32) return (Floats)words;
+    if (dtype == TS_BFLOAT16) return (Floats)(which ? upper_halves(words) : words << 16);
+    return from_float16(__builtin_convertvector(words >> 16 * which, Halves));
+}
+
 #define ROUNDER 0x1.8p23f /* Adding this leaves an integer in the low bits. */
 
 /* exp(x) for x <= 0, accurate to about one unit in the last place. It returns zero below -87, and
  * NaN for NaN. */
 INLINE Floats exp_of_negative(Floats x) {
-    const Floats shifted = fmadd(x, splat(0x1.715476p0f), splat(ROUNDER)), power = shifted - ROUNDER;
+    const Floats shifted = fmadd(x, splat(0x1.715476p0f), splat(ROUNDER));
+    const Floats power = shifted - ROUNDER;
     const Floats rest =
         fmadd(power, splat(-0x1.7f7d1cp-20f), fmadd(power, splat(-0x1.62e4p-1f), x));
     static const float series[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f};

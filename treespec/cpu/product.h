@@ -22,7 +22,7 @@
 #define PANEL_BYTES 131072
 #define FEW_ROWS 32
 #define STREAMED_ROWS 8
-#define STREAM_LEAD 1536 /* how far ahead a stream is prefetched, in bytes, if it is read once */
+#define STREAM_LEAD 1536 /* how far ahead a stream is prefetched, in bytes */
 #define STRIP_DEPTH 16
 #define PATCH_COLUMNS 256
 #define LINES_AHEAD 32
@@ -44,8 +44,8 @@ typedef struct {
 } Product;
 
 /* The columns from each stream of a task to the next, if they come in runs of `granule`. */
-INLINE int64_t stream_spacing(int64_t columns, int64_t granule) {
-    return rounded_up(ceil_div(columns, TILE_COLUMNS), granule);
+INLINE int64_t stream_spacing(int64_t columns, int64_t granule, int64_t streams) {
+    return rounded_up(ceil_div(columns, streams), granule);
 }
 
 /* Whether this build multiplies `dtype` in pairs, without converting it to float32 first. */
@@ -166,11 +166,12 @@ INLINE void multiply_panels(
     const int64_t wide = job->rows > FEW_ROWS ? PANEL_BYTES / (job->depth * bytes) : 0;
     const int64_t panel = streams ? 1 : MAX(1, wide / NARROW_PANEL) * NARROW_PANEL;
     Tile tile = {.line = job->line, .totals_stride = totals.row};
-    tile.spacing = streams ? stream_spacing(high - low, 1) : 1;
+    tile.spacing = streams ? stream_spacing(high - low, 1, TILE_COLUMNS) : 1;
     tile.gap = tile.spacing * stride;
     tile.advance = ceil_div(fetched_in_step(dtype, streams), tiles);
     for (int64_t first = low; first < (streams ? low + tile.spacing : high); first += panel) {
-        const int64_t lead = streams && tiles == 1 ? STREAM_LEAD : panel * stride;
+        /* The tiles share the prefetching, so the first reads faster than it prefetches. */
+        const int64_t lead = streams ? STREAM_LEAD + stride - stride / tiles : panel * stride;
         tile.ahead = (uintptr_t)job->weights + first * stride + lead;
         for (int64_t at = 0, row = 0, count; at < tiles; at++, row += count) {
             count = ceil_div(job->rows - row, tiles - at);
@@ -239,17 +240,18 @@ TARGET static void multiply_strips(const Product *job, int64_t low, int64_t high
 #include "four_bits.h"
 
 /* For each format of weights: how it wants a row of inputs, how it adds its products for some
- * columns to the totals, and how many columns it stores together, which no task may split. */
+ * columns to the totals, how many columns it stores together, which no task may split, and in how
+ * many streams a task reads it. */
 static const struct {
     void (*lay_out)(float *target, const char *source, const ts_product_job *job);
     void (*multiply)(const Product *job, int64_t low, int64_t high, Matrix totals);
-    int64_t granule;
+    int64_t granule, streams;
 } FORMATS[TS_FORMATS] = {
-    [TS_DENSE_FLOAT16] = {lay_out_in_steps, multiply_float16, 1},
-    [TS_DENSE_BFLOAT16] = {lay_out_in_steps, multiply_bfloat16, 1},
-    [TS_DENSE_FLOAT32] = {lay_out_in_steps, multiply_float32, 1},
-    [TS_DEPTH_FIRST] = {lay_out_in_order, multiply_strips, 1},
-    [TS_FOUR_BITS] = {lay_out_in_bytes, multiply_four_bits, TS_PANEL},
+    [TS_DENSE_FLOAT16] = {lay_out_in_steps, multiply_float16, 1, TILE_COLUMNS},
+    [TS_DENSE_BFLOAT16] = {lay_out_in_steps, multiply_bfloat16, 1, TILE_COLUMNS},
+    [TS_DENSE_FLOAT32] = {lay_out_in_steps, multiply_float32, 1, TILE_COLUMNS},
+    [TS_DEPTH_FIRST] = {lay_out_in_order, multiply_strips, 1, 1},
+    [TS_FOUR_BITS] = {lay_out_in_bytes, multiply_four_bits, TS_PANEL, BLOCK_STREAMS},
 };
 
 INLINE int64_t padded_columns(int64_t columns, int64_t format) {
@@ -331,11 +333,12 @@ TARGET static Streams first_streams(const ts_step *products, int64_t task, int64
             continue;
         }
         const int64_t stride = weights->array.strides[1], width = MIN(each, weights->heads - low);
-        const int64_t spacing = stream_spacing(width, FORMATS[format].granule);
+        const int64_t streams = FORMATS[format].streams;
+        const int64_t spacing = stream_spacing(width, FORMATS[format].granule, streams);
         /* The last stream is the shortest, and no memory need follow its last column. */
-        const int64_t length = (width - 1 - (TILE_COLUMNS - 1) * spacing) * stride;
-        return (Streams){products, weights->array.data + low * stride, spacing * stride,
-                         MIN(length, READ_AHEAD / TILE_COLUMNS)};
+        const int64_t length = (width - 1 - (streams - 1) * spacing) * stride;
+        return (Streams){products, weights->array.data + low * stride, streams, spacing * stride,
+                         MIN(length, READ_AHEAD / streams)};
     }
     return (Streams){products};
 }

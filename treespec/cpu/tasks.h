@@ -15,12 +15,12 @@
 
 typedef void (*Task)(const void *job, int64_t index, void *scratch);
 
-/* The weights that a thread's first task of a product begins with: TILE_COLUMNS runs of `left`
- * bytes, `gap` apart. */
+/* The weights that a thread's first task of a product begins with: `count` runs of `left` bytes,
+ * `gap` apart. */
 typedef struct {
     const ts_step *products;
     const char *next;
-    int64_t gap, left;
+    int64_t count, gap, left;
 } Streams;
 
 TARGET static Streams first_streams(const ts_step *products, int64_t task, int64_t threads);
@@ -79,7 +79,7 @@ INLINE bool read_ahead(Team *team, int64_t thread, Streams *streams) {
     if (upcoming != streams->products) *streams = first_streams(upcoming, thread, team->threads);
     if (streams->left < 2 * CACHE_LINE) return false;
     for (int line = 0; line < 2; line++, streams->next += CACHE_LINE, streams->left -= CACHE_LINE)
-        for (int c = 0; c < TILE_COLUMNS; c++)
+        for (int64_t c = 0; c < streams->count; c++)
             (void)*(const volatile char *)(streams->next + c * streams->gap);
     return true;
 }

@@ -53,7 +53,8 @@ class Pass:
 
         `stand_ins` take the places of the `matrices`, in their order.
         """
-        self.matrices: list[tuple[Any, str]] = []  # each large weight's module and name
+        # For each large weight: its module's dict that holds it, and its name there.
+        self.matrices: list[tuple[dict[str, Tensor], str]] = []
         self._stand_ins = None if stand_ins is None else iter(stand_ins)
         self.program, self.family, self.config = Program(), family, model.config
         self._file, decoder = type(model).__module__, model.model
@@ -118,8 +119,8 @@ class Pass:
         return module
 
     def _matrix(self, module: Any, name: str = "weight") -> Any:
-        self.matrices.append((module, name))
-        weight = getattr(module, name)
+        weight, holders = getattr(module, name), (module._parameters, module._buffers)
+        self.matrices.append((next((each for each in holders if name in each), vars(module)), name))
         if self._stand_ins is None:
             return weight
         found = next(self._stand_ins, None)

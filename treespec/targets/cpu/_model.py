@@ -62,11 +62,7 @@ class CpuModel:
 
     def matrices(self) -> list[Tensor]:
         """The weights that a `FourBitCopy` stands in for, as their modules have them now."""
-        # A module's `__getattr__` would take ten times as long.
-        return [
-            each._parameters[name] if name in each._parameters else getattr(each, name)
-            for each, name in self._latest.matrices
-        ]
+        return [holder[name] for holder, name in self._latest.matrices]
 
     def takes(self, cache: Any) -> bool:
         """Whether a transformers cache is plain, with the dtype and the windows of the pass."""

@@ -45,7 +45,7 @@ def track(benchmark, case):
     method = next(getattr(benchmark, name) for name in dir(benchmark) if name.startswith("track_"))
     if method.unit == "passes":
         return f"{1 / method(*case):.3f} tokens a pass"
-    return f"{method.__name__.removeprefix('track_')}: {duration(method(*case))}"
+    return f"{method.__name__.removeprefix('track_')}: {duration(min(method(*case)['samples']))}"
 
 
 def benchmarks(names=()):

@@ -27,6 +27,11 @@ def need(is_present, what):
         raise NotImplementedError(f"needs {what}")  # asv skips a case whose `setup` raises this.
 
 
+def samples(seconds):
+    """A result with every round's time, from which asv tells a change from noise."""
+    return {"samples": np.ravel(seconds).tolist(), "number": 1}
+
+
 class _Benchmark:
     @property
     def version(self):
@@ -91,15 +96,11 @@ class _Comparison(_Benchmark):
     def seconds(self, sides=(0, 1)):
         return self.summary(self.times(sides), 0).tolist()
 
-    def samples(self, side):
-        """Every round's time, from which asv tells a change from noise."""
-        return {"samples": [each for (each,) in self.times([side])], "number": 1}
-
     def track_treespec(self, *case):
-        return self.samples(0)
+        return samples(self.times([0]))
 
     def track_baseline(self, *case):
-        return self.samples(1) if self.has_baseline else math.nan
+        return samples(self.times([1])) if self.has_baseline else math.nan
 
     track_treespec.unit = track_baseline.unit = "seconds"
     track_treespec.rounds = track_baseline.rounds = 2  # `asv continuous` interleaves the commits.

@@ -11,7 +11,7 @@ import numpy as np
 
 import treespec
 
-from ._comparison import _Benchmark, _Comparison
+from ._comparison import _Benchmark, _Comparison, samples
 
 
 def phrases(rng, size):
@@ -120,7 +120,7 @@ class SpeculatorStep(_Comparison):
 
 class BareStep(_Benchmark):
     def track_15_nodes(self):
-        return min(bare_steps(_Text(np.random.default_rng(0)), 300) for _ in range(9))
+        return samples([bare_steps(_Text(np.random.default_rng(0)), 300) for _ in range(9)])
 
     track_15_nodes.unit = "seconds"
 
@@ -132,6 +132,6 @@ class Planning(_Benchmark):
         def search():
             return treespec.best_topology(case["rates"], nodes=127, max_depth=case["max_depth"])
 
-        return min(timeit.repeat(search, number=1, repeat=9))
+        return samples(timeit.repeat(search, number=1, repeat=9))
 
     track_best_topology_of_127_nodes.unit = "seconds"

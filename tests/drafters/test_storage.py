@@ -111,3 +111,11 @@ def test_a_plain_tokenizer_has_the_fingerprint_of_its_transformers_wrapper(tmp_p
         Merged().save(path, "gpt2")
     with pytest.raises(TypeError, match="must be a transformers tokenizer, got Tokenizer"):
         _storage.check_tokenizer(plain)  # Training needs a chat template.
+
+
+def test_a_table_opens_with_every_context(tmp_path):
+    slots, path = np.zeros(4000, _storage.SLOT), tmp_path / "table"
+    slots["key"] = np.random.default_rng(0).integers(1, 2**64, len(slots), np.uint64)
+    _storage.write(path, _storage.Stored(slots, np.asarray(Merged()._predictor.weights), ""))
+    Merged.load(path).save(path)
+    assert sorted(safetensors.numpy.load_file(path)["key"]) == sorted(slots["key"])

@@ -132,7 +132,9 @@ class Merged(_TableDrafter):
     @classmethod
     def _from_slots(cls, slots: np.ndarray) -> Self:
         drafter, table = cls(), Table(2**12 + 4 * slots.nbytes)
-        table.fill(slots)
+        # `fill` starts from the end. Slots that arrive in the order of their keys push each other
+        # the least far from home, where any other order loses about one in a thousand.
+        table.fill(slots[np.argsort(slots["key"])[::-1]])
         drafter._max_token_id = int(slots["tokens"].max(initial=0))
         drafter._predictor.primed, drafter._keeps_learning = table, False
         return drafter

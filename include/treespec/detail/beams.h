@@ -112,6 +112,8 @@ static inline void ts_write_prefix_tree(ts_beams_job job, int64_t request, ts_tr
 
 static inline void ts_write_packed_tree(ts_beams_job job, int64_t request, ts_trie trie) {
     const int64_t first = request * job.tree.width;
+    int64_t *tokens = job.tree.tokens + first, *parents = job.tree.parents + first;
+    int64_t *depths = job.tree.depths + first;
     int64_t size = 1;
     job.out.dtype = TS_INT64;
     job.tree.tokens[first] = ts_integer(&job.root, request);
@@ -122,9 +124,9 @@ static inline void ts_write_packed_tree(ts_beams_job job, int64_t request, ts_tr
             if (depth < fork.depth) {
                 row = ts_get(&job.out, request, fork.source, depth);
             } else if (depth < fork.length && size < job.tree.width) {
-                job.tree.tokens[first + size] = ts_get(&job.beams, request, beam, depth);
-                job.tree.parents[first + size] = row;
-                job.tree.depths[first + size] = depth + 1;
+                tokens[size] = ts_get(&job.beams, request, beam, depth);
+                parents[size] = row;
+                depths[size] = depth + 1;
                 row = size++;
             } else {
                 row = 0;

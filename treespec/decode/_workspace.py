@@ -1,6 +1,9 @@
 """The buffers that steps work in, and the graphs that were captured over them."""
 
+import math
+import mmap
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import numpy as np
@@ -35,11 +38,18 @@ class Workspace:
         return self.graphs.pool is not None
 
     def buffer(
-        self, name: Hashable, shape: Sequence[int], dtype: torch.dtype, device: Any = None
+        self,
+        name: Hashable,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        device: Any = None,
+        *,
+        is_sparse: bool = False,
     ) -> Tensor:
         """Returns the buffer with this name, which starts as zeros.
 
         Asking for another shape, dtype or device replaces the buffer, and destroys the graphs.
+        With `is_sparse`, which is for the CPU, only the parts that get written take memory.
         """
         held, device = self._buffers.get(name), device or self.device
         if held is not None:
@@ -47,9 +57,17 @@ class Workspace:
                 return held
             self.graphs.clear()
         with torch.inference_mode(False):  # A later call may write to it outside inference mode.
-            held = with_room(lambda: torch.zeros(tuple(shape), dtype=dtype, device=device))
+            if is_sparse:
+                held = _sparse_zeros(shape, dtype)
+            else:
+                held = with_room(lambda: torch.zeros(tuple(shape), dtype=dtype, device=device))
         self._buffers[name] = held
         return held
+
+    def drop(self, name: Hashable) -> None:
+        """Forgets the buffer, and destroys the graphs."""
+        self.graphs.clear()
+        del self._buffers[name]
 
     def upload(self, name: Hashable, values: np.ndarray, device: Any = None) -> Tensor:
         """Copies an array into the named buffer, and returns the buffer.
@@ -90,3 +108,13 @@ class Workspace:
         """Zeroes the buffers, so that none of a call's tokens, keys or values stay in them."""
         for each in self._buffers.values():
             each.zero_()
+
+
+def _sparse_zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """The system provides each page of an anonymous mapping when it is first written."""
+    count = math.prod(shape)
+    memory = mmap.mmap(-1, max(1, count) * dtype.itemsize, mmap.MAP_PRIVATE)
+    if hasattr(mmap, "MADV_NOHUGEPAGE"):  # One write would bring in 2 MiB.
+        with suppress(OSError):  # The kernel has no huge pages.
+            memory.madvise(mmap.MADV_NOHUGEPAGE)
+    return torch.frombuffer(memory, dtype=dtype)[:count].view(tuple(shape))

@@ -26,6 +26,9 @@ class Prefixes:
         if weights is not None:
             self._held[slot] = _CachedText(job, loan, weights)
 
+    def __contains__(self, slot: int) -> bool:
+        return slot in self._held
+
     def longest(
         self, job: Job, weights: Hashable, committed: Integers, for_head: bool
     ) -> tuple[Loan, int] | None:

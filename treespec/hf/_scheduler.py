@@ -65,6 +65,8 @@ class Scheduler:
         # The job that is in prefill, or that decodes outside the shared batch, with its `_serve`
         # generator. The generator advances once in each step.
         self._current: tuple[Job, Generator[None]] | None = None
+        self._unread = 0  # prompt tokens that the current job has left, if it is between two chunks
+        self._overtaken: list[tuple[Job, Generator[None]]] = []  # Each resumes after the next.
         self._batch: Batch | None = None
         self._setup: tuple[Any, ...] = (None,)  # what the batch was made for
         # The last request's method and shortcuts, kept because they are slow to work out.
@@ -103,7 +105,24 @@ class Scheduler:
                     self._batch.step()
                 except BaseException as error:
                     self._fail_batch(error)
-            return self._report()
+            news = self._report()
+            if any(each.finish_reason for each in news):
+                self._trim()
+            return news
+
+    def _trim(self) -> None:
+        """Gives back the memory of texts that have ended and that no request can reuse."""
+        if (batch := self._batch) is None:
+            return
+        target: Any = batch.target
+        unused = [slot for slot in self._free_slots() if slot not in self._prefixes]
+        lengths = batch.committed.copy()
+        lengths[unused] = 0
+        try:
+            if target.cache.trim(lengths, target.max_tokens):
+                batch.committed[unused] = batch.slots.past[unused] = 0
+        except BaseException as error:
+            self._fail_batch(error)
 
     def _take_aborts(self) -> None:
         while self._aborted:
@@ -119,14 +138,23 @@ class Scheduler:
             self._batch.release()
         if self._current is not None and self._current[0].request.finish_reason:
             self._current[1].close()
-            self._current = None
+            self._current, self._unread = None, 0
+        self._overtaken = [each for each in self._overtaken if not each[0].request.finish_reason]
 
     def _admit(self) -> None:
         self._tokens_to_read = self._chunk
-        while self._current or (self._waiting and self._tokens_to_read > 0 and self._free_slots()):
-            if self._current is None:
-                self._active.append(job := self._waiting.popleft())
-                self._current = job, self._serve(job)
+        self._overtake()
+        while (
+            self._current
+            or self._overtaken
+            or (self._waiting and self._tokens_to_read > 0 and self._free_slots())
+        ):
+            if self._current is None and self._overtaken:
+                self._current = self._overtaken.pop()
+            elif self._current is None:
+                self._begin(self._waiting[0])
+            assert self._current is not None
+            self._unread = 0
             try:
                 next(self._current[1])
                 return
@@ -137,6 +165,19 @@ class Scheduler:
                 self._current = None
                 if not isinstance(error, Exception):
                     raise
+
+    def _overtake(self) -> None:
+        """Lets a much shorter prompt go first, if a slot is left for each one that it passes."""
+        if self._current and self._unread and len(self._free_slots()) > 1 + len(self._overtaken):
+            shorter = (each for each in self._waiting if 2 * len(each.prompt) < self._unread)
+            if job := next(shorter, None):
+                self._overtaken.append(self._current)
+                self._begin(job)
+
+    def _begin(self, job: Job) -> None:
+        self._waiting.remove(job)
+        self._active.append(job)
+        self._current = job, self._serve(job)
 
     def _free_slots(self) -> list[int]:
         held = self._batch.slots.requests if self._batch else [None] * self._size
@@ -215,6 +256,7 @@ class Scheduler:
         while start < (length := steps.text.shape[1]):
             if outputs:
                 call.watch.lap("prefill")
+                self._unread = length - start
                 yield
                 call.watch.restart()
             end = min(length, max(start + self._chunk, job.media_end))

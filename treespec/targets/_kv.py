@@ -3,6 +3,9 @@
 A pass writes each request's rows directly after that request's tokens, so there are no holes.
 Buffers grow, and sliding windows shift in place, only between steps. A step itself never copies or
 moves the buffers.
+
+All slots have the capacity that the longest text needs. When slots are filled one by one on a CPU,
+the buffers are sparse, so each slot takes memory only as far as it has been written.
 """
 
 from collections.abc import Hashable, Iterable
@@ -29,6 +32,7 @@ SPARE_CAPTURED, BUCKET = 1024, 256
 # A cache that takes less than this share of its workspace's budget is rounded up to a power of two,
 # so that calls of different lengths share it and its graphs.
 ROOMY_SHARE = 1 / 4
+IDLE_BYTES = 2**24  # A group keeps this much beyond twice its need, as shrinking takes time.
 Pair = tuple[Tensor, Tensor]  # keys and values
 
 
@@ -64,6 +68,7 @@ class LayerGroup:
         self.window, self.kept, self.chunked = reach
         self.device, self.dtype = samples[0][0].device, samples[0][0].dtype
         self.origins, self.capacity = np.zeros(batch, np.int64), 0
+        self._written: Integers | None = None  # if sparse: per slot, the end of what takes memory
         self._token_bytes = batch * sum(
             each.shape[1] * each.shape[3] * each.itemsize for pair in samples for each in pair
         )
@@ -87,22 +92,65 @@ class LayerGroup:
         Nothing remains of the slots' earlier requests. `padding`, ``[n, T]``, is True at the
         prompts' masked tokens. No text will have more than `max_tokens` tokens.
         """
+        is_part = len(self.origins[indices]) < len(self.origins)
+        if self._written is None and is_part and self._may_be_sparse():
+            self._written = np.full_like(self.origins, self.capacity)
         if len(held) >= self.capacity:
             self._plan_capacity(len(held) + 1, max_tokens)
         self.origins = self.origins.copy()
         self.origins[indices] = held.start
+        stale = self._written_end(indices)
         # Copy layer by layer, so that the source can free each layer before the next one grows.
         for index, pair in enumerate(layers):
             self._grow(index)
             for buffer, source in zip(self.layers[index][:2], pair, strict=True):
                 buffer[indices, :, : len(held)] = source[:, :, : len(held)]
-                buffer[indices, :, len(held) :] = 0
+                buffer[indices, :, len(held) : stale] = buffer[indices, :, -1] = 0
             self.layers[index] = self.layers[index]._replace(origins=self.origins)
+        if self._written is not None:
+            self._written[indices] = max(stale, len(held))
         self._is_padding[indices], self._left_padding[indices] = False, 0
         if padding is not None:
             hidden = padding[:, held.start : held.stop]
             self._is_padding[indices, : hidden.shape[1]] = hidden
             self._left_padding[indices] = padding.cumprod(1).sum(1)
+        self._upload_bounds()
+
+    def _may_be_sparse(self) -> bool:
+        return self.device.type == "cpu" and not self.workspace.captured
+
+    def _written_end(self, indices: slice | int) -> int:
+        """Returns an index from which on those slots hold zeros, but for the filler rows' index."""
+        return self.capacity if self._written is None else int(self._written[indices].max())
+
+    def is_oversized(self, lengths: Integers) -> bool:
+        """Whether the buffers take much more memory than texts of these lengths need."""
+        needs, slots = np.maximum(0, lengths - self.origins) + SPARE, len(lengths)
+        if self._written is None:
+            taken, needed = float(self.capacity), float(needs.max())
+        else:
+            taken, needed = self._written.sum() / slots, needs.sum() / slots
+        if self.workspace.captured:  # A new size costs all the graphs.
+            needed += SPARE_CAPTURED
+        kept = max(IDLE_BYTES, ROOMY_SHARE * self.workspace.budget * self.workspace.captured)
+        return bool((taken - 2 * needed) * self._token_bytes > kept)
+
+    def shrink(self, lengths: Integers, max_tokens: int) -> None:
+        """Moves each slot's tokens up to `lengths` into new buffers. A length of 0 empties it."""
+        self.origins = self.origins * (lengths > 0)
+        self._is_padding[lengths == 0], self._left_padding[lengths == 0] = False, 0
+        held = lengths - self.origins
+        for index in range(len(self.layers)):
+            for part in "keys", "values":
+                self.workspace.drop((self.name, index, part))
+        self._is_padding = self._is_padding[:, : held.max()]
+        self._plan_capacity(int(held.max()) + 1, max_tokens)
+        if self._written is not None:
+            self._written = held
+        for index, layer in enumerate(self.layers):
+            keys, values = (each[:, :, : held.max()] for each in layer[:2])
+            self.layers[index] = Buffers(keys, values, self.origins)
+            self._grow(index)
         self._upload_bounds()
 
     def between(self, index: int, indices: slice, start: int, end: int) -> Pair:
@@ -132,8 +180,12 @@ class LayerGroup:
 
         A slot may later be rolled back to the length in `floors`, so the keys for that length stay.
         """
-        if max((ends - self.origins).tolist()) <= self.capacity:
-            return
+        if max((ends - self.origins).tolist()) > self.capacity:
+            self._make_room(ends, floors, max_tokens)
+        if self._written is not None:
+            np.maximum(self._written, ends - self.origins, out=self._written)
+
+    def _make_room(self, ends: Integers, floors: Integers | int, max_tokens: int) -> None:
         origins = np.maximum(self.origins, self.oldest_kept(floors))
         if (needed := int((ends - origins).max())) + SPARE // 2 > self.capacity:
             self._plan_capacity(needed, max_tokens)
@@ -146,6 +198,8 @@ class LayerGroup:
         self._is_padding = np.take_along_axis(self._is_padding, order, 1) & (
             order >= shifts[:, None]
         )
+        if self._written is not None and shifts.any():
+            self._written[:] = self.capacity
         self.origins = origins
         self._upload_bounds()
 
@@ -172,9 +226,18 @@ class LayerGroup:
         old, grown = self.layers[index], {}
         for part, held in ("keys", old.keys), ("values", old.values):
             shape = *held.shape[:2], self.capacity, held.shape[3]
-            buffer = self.workspace.buffer((self.name, index, part), shape, held.dtype, self.device)
-            if buffer is not held:
-                buffer[:, :, : held.shape[2]], grown[part] = held, buffer
+            name, is_sparse = (self.name, index, part), self._written is not None
+            buffer = self.workspace.buffer(
+                name, shape, held.dtype, self.device, is_sparse=is_sparse
+            )
+            if buffer is held:
+                continue
+            grown[part] = buffer
+            if self._written is None:
+                buffer[:, :, : held.shape[2]] = held
+            else:
+                for slot, end in enumerate(np.minimum(self._written, held.shape[2]).tolist()):
+                    buffer[slot, :, :end] = held[slot, :, :end]
         self.layers[index] = old._replace(**grown)  # type: ignore[arg-type]
 
     def _slide(self, index: int, order: Tensor, origins: Integers) -> None:
@@ -275,7 +338,7 @@ class LayerGroup:
     def clear_after(self, past: Integers) -> None:
         for slot, end in enumerate((past - self.origins).tolist()):
             for buffer in (each for layer in self.layers for each in layer[:2]):
-                buffer[slot, :, end:] = 0
+                buffer[slot, :, end : self._written_end(slot)] = 0
 
     def written(self, past: Tensor, width: int) -> list[Tensor]:
         index = self._index(past, torch.arange(width, device=past.device))
@@ -315,3 +378,14 @@ class KeyValues:
             for group, layer_ids in self.members.items()
             for index, layer in enumerate(layer_ids)
         }
+
+    def trim(self, lengths: Integers, max_tokens: int) -> bool:
+        """Gives memory back if much of it is unused, and returns whether it did.
+
+        Each slot then has only its first `lengths` tokens. Call it between steps.
+        """
+        if not any(each.is_oversized(lengths) for each in self.groups):
+            return False
+        for group in self.groups:
+            group.shrink(lengths, max_tokens)
+        return True

@@ -115,6 +115,7 @@ bench-model: dev
 	$(BIN)/python -m bench.decoding
 	$(BIN)/python -m bench.batches
 	$(BIN)/python -m bench.serving
+	$(BIN)/python -m bench.agent
 	$(BIN)/python -m bench.prefill_logits
 	$(BIN)/python -m bench.hybrids
 	$(BIN)/python -m bench.media

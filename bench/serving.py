@@ -34,14 +34,14 @@ PEOPLE = "a baker in Lyon", "a pilot in Nairobi", "a teacher in Osaka", "a nurse
 
 
 class Server:
-    def __init__(self, port):
-        self.url = f"http://127.0.0.1:{port}"
+    def __init__(self, port, model):
+        self.url, self.model = f"http://127.0.0.1:{port}", model
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
     def chat(self, messages, **options):
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]
-        options = {"model": SMALL_MODEL, "messages": messages, "temperature": 0} | options
+        options = {"model": self.model, "messages": messages, "temperature": 0} | options
         return self.client.chat.completions.create(**options)
 
     def with_passes(self, *messages, **options):
@@ -64,14 +64,14 @@ class Server:
 
 
 @contextmanager
-def started(*command):
+def started(*command, model=SMALL_MODEL):
     """Runs a server as ``python COMMAND... PORT`` on a free port, and waits until it answers."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with subprocess.Popen([sys.executable, *command, str(port)], **quiet) as process:
         try:
-            server = Server(port)
+            server = Server(port, model)
             while True:
                 if process.poll() is not None:
                     raise RuntimeError(f"the server did not start: python {' '.join(command)}")

@@ -5,7 +5,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.serving import hosting
@@ -61,6 +61,7 @@ def read(tokenizer, text, cuts=(), prompt="", tools=TOOLS, stops=()):
 @each_family
 @settings(max_examples=40, deadline=None)
 @given(WORDS, WORDS, st.lists(ARGUMENTS, max_size=3), st.lists(st.integers(0, 999)))
+@example("", "", [{"code": "\n    a </tool_call>\n", "count": 1, "at": {"day": 3}}], [])
 def test_an_answer_is_read_as_it_was_written(name, reasoning, text, calls, cuts):
     family = FAMILIES[name]
     reasoning = reasoning if family.think else ""

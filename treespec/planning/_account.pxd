@@ -18,7 +18,7 @@ cdef struct Balance:
     double gains, doubts  # decaying totals over the source's drafts
     double cost           # the usual time of a draft
     double pass_cost      # for a draft of several passes: the time of one, or 0 if unknown
-    double rate           # the tokens for each unit of time in the steps that it drafted for
+    double tokens, time   # decaying totals over the steps that it drafted for
     double saved          # the time that it may spend on a trial; below 0 after losses
     int64_t drafts
 
@@ -40,4 +40,10 @@ cdef class Account:
     cdef bint is_due(self, Baseline baseline) noexcept
     cdef double price(self, Baseline baseline) noexcept
     cdef void pass_time(self, int64_t requests, double time) noexcept
-    cdef void book(self, Baseline baseline, double tokens, double time, double cost) noexcept
+    cdef void book(
+        self, Baseline baseline, double tokens, double time, double cost, double usual) noexcept
+
+
+cdef inline double rate_with(const Balance* balance, Baseline baseline) noexcept:
+    """The tokens that a unit of time is worth, in a loop that has the source."""
+    return max(baseline.rate, balance.tokens / balance.time if balance.time else 0)

@@ -45,8 +45,7 @@ cdef class Account:
     cdef double price(self, Baseline baseline) noexcept:
         """The tokens that a draft like the last must add to pay, if the baseline is wrong."""
         cdef Balance* balance = self.balance(baseline.requests)
-        cdef double rate = max(baseline.rate, balance.rate)
-        return self.last_cost * rate / max(baseline.doubt, LEAST_DOUBT)
+        return self.last_cost * rate_with(balance, baseline) / max(baseline.doubt, LEAST_DOUBT)
 
     cdef void pass_time(self, int64_t requests, double time) noexcept:
         cdef Balance* balance = self.balance(requests)
@@ -54,21 +53,27 @@ cdef class Account:
         balance.doubts = max(KEPT * balance.doubts, 1e-9)
         balance.saved += ALLOWANCE * time
 
-    cdef void book(self, Baseline baseline, double tokens, double time, double cost) noexcept:
-        """Books a draft that took `cost`, and whose tree gave `tokens` in `time`."""
+    cdef void book(
+        self, Baseline baseline, double tokens, double time, double cost, double usual
+    ) noexcept:
+        """Books a draft that took `cost`, and whose tree gave `tokens` in `time`.
+
+        A draft is slow if it warms up, catches up or is interrupted. So the estimates use its
+        `usual` cost, or if that is 0, no more than the draft before it took.
+        """
         cdef Balance* balance = self.balance(baseline.requests)
         cdef double gain = tokens - baseline.rate * time
         cdef bint is_trial = not pays(balance, baseline)
+        usual = usual or min(cost, self.last_cost)
         balance.gains += gain
         balance.doubts += max(baseline.doubt, LEAST_DOUBT)
-        # A draft is slow if it warms up, catches up or is interrupted, so it counts only for as
-        # much as the one before it took.
         if balance.cost > MOST_DEBT and cost < balance.cost / 8:
-            balance.cost, balance.saved, balance.rate = cost, 0, 0
+            balance.cost, balance.saved, balance.tokens, balance.time = cost, 0, 0, 0
         elif balance.drafts:
-            balance.cost += (min(cost, self.last_cost) - balance.cost) / min(balance.drafts, 4)
+            balance.cost += (usual - balance.cost) / min(balance.drafts, 8)
             balance.gains += reserve(balance) * baseline.rate * (balance.drafts == 1)
-            balance.rate += (tokens / (time + balance.cost) - balance.rate) / min(balance.drafts, 8)
+            balance.tokens = KEPT * balance.tokens + tokens
+            balance.time = KEPT * balance.time + time + usual
             if is_trial:
                 balance.saved += min(0, max(0, gain) / baseline.rate - cost)
             else:  # A reserve carries a source that usually pays through a run of bad luck.

@@ -16,6 +16,7 @@ cdef struct Draft:
     double tokens, time  # that its tree promised, and takes without the source's own time
     double added         # how many of those tokens are its own
     double spent         # in the units of the cost curve
+    double usual         # what that should have been, or 0 if it is not known
 
 
 @cython.final

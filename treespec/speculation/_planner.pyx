@@ -7,7 +7,7 @@ from treespec.core._accepted cimport EMITTED
 from treespec.drafters._candidates cimport Candidates
 from treespec.drafters._lookup cimport Lookups
 from treespec.drafters._source cimport MAX_SOURCES, Source, Step
-from treespec.planning._account cimport Balance, Baseline
+from treespec.planning._account cimport Balance, Baseline, rate_with
 from treespec.planning._curve cimport MeasuredCurve
 from treespec.speculation._refiner cimport Refiner
 
@@ -103,8 +103,9 @@ cdef class Planner:
             draft.baseline = Baseline(sizing.live, without * self.plain / self.size.time, 1)
             if not (refiner.is_forced or refiner.account.is_due(draft.baseline)):
                 return 0
-            row = max(0, sizing.curve.time(8 * sizing.live) - self.plain) / 7
-            least_gain = max(draft.baseline.rate, balance.rate) * (each + row) / self.plain
+            # Its tokens need rows too. Few of its steps are plain, so their time is least known.
+            row = (sizing.curve.time(8 * sizing.live) - sizing.curve.time(2 * sizing.live)) / 6
+            least_gain = rate_with(balance, draft.baseline) * (each + max(0, row)) / self.plain
         began = perf_counter() if sizing.is_timed else 0
         refiner.prepare(0, 0)
         # The account has judged that a draft pays, so the first pass only needs something to gain.
@@ -115,7 +116,8 @@ cdef class Planner:
             return 0
         draft.is_open, draft.tokens = True, self.size.tokens
         draft.time, draft.added = self.size.time - passes * each, self.size.tokens - without
-        draft.spent = perf_counter() - began if sizing.is_timed else passes * each
+        draft.usual = passes * each
+        draft.spent = perf_counter() - began if sizing.is_timed else draft.usual
         if refiner.is_steady:  # A stall counts for little.
             each += (min(draft.spent / passes, 1.5 * each) - each) / 4
             balance.pass_cost = each / self.plain
@@ -185,5 +187,5 @@ cdef class Planner:
             if draft.is_open and source.is_steady:
                 source.account.book(
                     draft.baseline, draft.tokens + SURPRISE * surprise * max(0, draft.added),
-                    draft.time / self.plain, draft.spent / unit)
+                    draft.time / self.plain, draft.spent / unit, draft.usual / unit)
         return is_counted

@@ -31,7 +31,6 @@ cdef enum:
 
 cdef float BLUR = 0.35      # about how far the copy's logits are from the target's
 cdef float AUTHORITY = 0.97  # its share of the chance after a row that it has run
-cdef float PROMISE = 0.9    # the chance that it is expected to give its best guess
 cdef float LEAST_CHANCE = 0.03  # of a row that is worth running
 
 
@@ -126,7 +125,11 @@ cdef class Refiner(Source):
     cdef int64_t pick(
         self, Candidates candidates, int64_t slot, int64_t most, double* gain
     ) except -1:
-        """Appends up to `most` rows to run, returns how many, and sets the tokens they promise."""
+        """Appends up to `most` rows to run, returns how many, and adds the tokens they promise.
+
+        A row promises a sure next token. Its guess is a little less than sure, but also lets later
+        passes go on from there.
+        """
         cdef Growth* growth = &candidates.growths[slot]
         cdef Row* rows = self.rows + slot * MAX_ROWS
         cdef Node* node
@@ -148,7 +151,7 @@ cdef class Refiner(Source):
             rows[row].parent = growth.nodes[node.parent].places[self.index]
             for child in range(node.children, node.children + node.child_count):
                 best = max(best, growth.nodes[child].chance)
-            gain[0] += max(0, PROMISE * node.chance - best)
+            gain[0] += node.chance - best
             row += 1
         return row - self.size
 

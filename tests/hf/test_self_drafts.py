@@ -198,7 +198,7 @@ def test_a_copy_that_is_too_slow_costs_under_two_percent(clock):
         {"tokens": 9},
         {"inputs": PROMPT.repeat(5, 1), "tokens": 40},
     ],
-    ids=str,
+    ids=["lookup", "own drafter", "nodes", "shape", "short answer", "large batch"],
 )
 def test_no_copy_is_made_where_it_is_not_wanted(clock, options):
     _, stats = decode(build(), **options)

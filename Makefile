@@ -26,7 +26,7 @@ test-long: dev $(VENV)/long $(VENV)/clients
 
 # The loop on the oldest transformers. It cannot read Qwen's MTP layer, be an oracle for any, or
 # give the last layer's output before the final norm.
-OLDEST_TESTS ?= tests/hf tests/heads tests/targets tests/decode -n 2 --dist loadfile
+OLDEST_TESTS ?= tests/hf tests/engine tests/heads tests/targets tests/decode -n 2 --dist loadfile
 test-oldest: dev $(VENV)/oldest
 	OMP_NUM_THREADS=1 PYTHONPATH=$(abspath $(VENV))/oldest $(BIN)/pytest -q $(OLDEST_TESTS) \
 		-k 'not (mtp and (test_logits or qwen)) and not (last and layer)'
@@ -109,14 +109,12 @@ bench: dev
 	$(BIN)/python -m bench.ratios
 
 bench-model: dev
-	$(BIN)/python -m bench.end_to_end
-	$(BIN)/python -m bench.end_to_end --dtype float32
+	$(BIN)/python -m bench.end_to_end --generate --drafters lookup --grounded 1
 	$(BIN)/python -m bench.kernels
-	$(BIN)/python -m bench.decoding
+	$(BIN)/python -m bench.steps
 	$(BIN)/python -m bench.batches
 	$(BIN)/python -m bench.serving
 	$(BIN)/python -m bench.agent
-	$(BIN)/python -m bench.prefill_logits
 	$(BIN)/python -m bench.hybrids
 	$(BIN)/python -m bench.media
 

@@ -41,8 +41,8 @@ Serve(sys.argv[1], device="cpu", host="127.0.0.1", port=int(sys.argv[2]))"""
 NO_DRAFTS = """import sys
 from treespec.cli import main
 from treespec.serving import _model
-real = _model.Scheduler
-_model.Scheduler = lambda *given: real(*given[:3], given[3] | {"nodes": 1})
+from functools import partial
+_model.Engine = partial(_model.Engine, nodes=1)
 sys.exit(main())"""
 KEYS = ["none", *"abcde"]  # A turn with another API key misses the cache.
 

@@ -10,10 +10,9 @@ import torch
 import transformers as hf
 
 import treespec.hf
-from bench.end_to_end import equal_runs
 from bench.kernels import alternate
 from bench.models import SMALL_MODEL, encode, is_grounded, load_prepacked, prompts
-from treespec.cli._bench._measure import transformers_side, treespec_side
+from treespec.cli._bench._measure import measure, transformers_side, treespec_side
 from treespec.cli._bench._prompts import Prompt
 from treespec.cli._bench._report import OURS, PLAIN, speedup, tokens_per_pass
 
@@ -29,7 +28,8 @@ TOPICS = """volcanoes jazz chess bread comets bees glass rivers sleep bridges mo
 
 def compare(model, tokenizer, batch, new_tokens, name):
     sides = {PLAIN: transformers_side(model), OURS: treespec_side(model)}
-    runs = equal_runs(sides, [batch] * 2, tokenizer, new_tokens)
+    runs = measure(sides, [batch] * 2, tokenizer, new_tokens)
+    assert all(run.equal for run in runs), "a text differs from plain decoding's"
     print(
         f"{name}: {speedup(runs, OURS):.2f}x plain, {speedup(runs, OURS, prefill=False):.2f}x from "
         f"the first token; {tokens_per_pass(runs, OURS):.2f} tokens a pass per request"

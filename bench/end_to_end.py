@@ -1,25 +1,23 @@
-"""Like `treespec bench`, with more configurations to compare: ``python -m bench.end_to_end``.
+"""What the kernels and the trees each give: ``python -m bench.end_to_end MODEL``.
 
-A "side" is one way of decoding, such as plain `generate`, treespec or llama.cpp.
+A "side" is one way of decoding. The baseline is treespec with ``nodes=0``: its kernels, no trees.
 """
 
 import argparse
+from pydoc_data.topics import topics
+from time import perf_counter
 
 import torch
 
-from bench.models import MODEL, is_grounded, load, prompts
-from treespec import TreeShape, drafters
-from treespec.cli._bench._measure import LOOKUP, measure, transformers_side, treespec_side
+import treespec.hf
+from bench.models import MODEL, is_grounded, load, prompts, text_of
+from treespec.cli._bench._measure import measure, transformers_side, treespec_side
+from treespec.cli._bench._prompts import read_prompts
 from treespec.cli._bench._report import OURS, PLAIN, compared_sides, speedup, tokens_per_pass, total
+from treespec.targets._shortcuts import Shortcuts
+from treespec.targets.cpu._copy import FourBitCopy
 
-
-def optional_sides(model):
-    return {
-        "lookup": transformers_side(model, **LOOKUP),
-        "kept drafter": treespec_side(model, drafter=drafters.Merged()),
-        "tree of 8": treespec_side(model, nodes=8),
-        "chain of 8": treespec_side(model, shape=TreeShape([1] * 8, max_nodes=8)),
-    }
+OPEN_CATEGORIES = "writing", "roleplay", "stem", "humanities", "qa"
 
 
 def llama_cpp(path, end_token):
@@ -43,29 +41,38 @@ def llama_cpp(path, end_token):
     return decode
 
 
-def equal_runs(*arguments):
-    """Calls `measure`, and exits if a text differs from plain decoding's. Use it in float32."""
-    runs = measure(*arguments)
-    if wrong := next((run for run in runs if not run.equal), None):
-        raise SystemExit(f"{wrong.side}'s text differs from plain decoding's for {wrong.prompt}")
-    return runs
+def as_it_loads(side):
+    """Leaves sampling to the model's own `generation_config`."""
+    kept = "streamer", "max_new_tokens"
+    return lambda *given, **options: side(*given, **{k: options[k] for k in kept if k in options})
+
+
+def open_questions(path, count):
+    """The first turns of `count` of Spec-Bench's questions in each open category, evenly spaced."""
+    found, chosen = read_prompts(path), []
+    for name in OPEN_CATEGORIES:
+        own = [each for each in found if each.category == name]
+        chosen += own[:: len(own) // count][:count]
+    return [each._replace(category="chat", later_turns=[]) for each in chosen]
+
+
+def after_a_long_text(chosen, tokenizer, tokens):
+    """Puts a part of Python's manual, which has nothing to do with them, before the prompts."""
+    text = tokenizer.decode(tokenizer(topics["specialnames"][: 8 * tokens]).input_ids[:tokens])
+    return [p._replace(chat=[p.chat[0] | {"content": f"{text}\n\n{text_of(p)}"}]) for p in chosen]
 
 
 def print_sides(runs):
-    grounded = [run for run in runs if is_grounded(run)]
-    groups = {"chat": [run for run in runs if not is_grounded(run)], "grounded": grounded}
-    groups = {name: own for name, own in (groups | {"all": runs}).items() if own}
-    print("Tokens a pass, speed-up, and speed-up from the first token")
-    print(" " * 32 + "".join(f"{name:>23}" for name in groups))
-    for side in compared_sides(runs):
-        cells = (
-            f"{tokens_per_pass(g, side):9.2f}"
-            f"{speedup(g, side):6.2f}x{speedup(g, side, prefill=False):6.2f}x"
-            for g in groups.values()
-        )
-        print(f"{side:32}{''.join(cells)}  {total(runs, side, 'equal'):.0f} texts equal plain's")
-    rate = total(runs, PLAIN, "decode_tokens") / total(runs, PLAIN, "decode_seconds")
-    print(f"From the first token, plain decoding gives {rate:.1f} tokens a second.")
+    print("From the first token: tokens a second, speed-up (with the prefill), and tokens a pass")
+    for name in "chat", "grounded":
+        own = [run for run in runs if is_grounded(run) == (name == "grounded")]
+        for side in [PLAIN, *compared_sides(own)] if own else ():
+            rate = total(own, side, "decode_tokens") / total(own, side, "decode_seconds")
+            print(
+                f"{name:9}{'nodes=0' if side == PLAIN else side:24}{rate:7.1f}"
+                f"{speedup(own, side, prefill=False):6.2f}x ({speedup(own, side):.2f}x)"
+                f"{tokens_per_pass(own, side):6.2f}  {total(own, side, 'equal'):.0f} equal texts"
+            )
 
 
 def print_shares(runs):
@@ -77,30 +84,53 @@ def print_shares(runs):
     print("A step:", ", ".join(f"{part} {time / step:.2%}" for part, time in shares.items()))
 
 
+def print_making(model, runs):
+    plain = [run.stats for run in runs if run.side == PLAIN]
+    one_pass = sum(s["verify_seconds"] for s in plain) / sum(s["passes"] - 1 for s in plain)
+    whole, began = Shortcuts(model).cpu_model, perf_counter()
+    share = FourBitCopy(whole).nbytes / sum(each.nbytes for each in model.parameters())
+    passes = (perf_counter() - began) / one_pass
+    print(f"The copy takes {share:.3f} of the model's size, and {passes:.1f} passes to make.")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--prompts", choices=["report", "tune"], default="report")
-    parser.add_argument("--every", type=int, default=1, help="take every n-th prompt")
-    parser.add_argument("--tokens", type=int, default=96)
-    parser.add_argument("--dtype", default="auto")
-    parser.add_argument("--gguf", help="a GGUF file of the same model, to time llama.cpp too")
-    parser.add_argument("--sides", nargs="+", default=[], choices=optional_sides(None))
+    add = parser.add_argument
+    add("model", nargs="?", default=MODEL)
+    add("--questions", help="Spec-Bench's file, for open chat (default: the tuning prompts)")
+    add("--each", type=int, default=1, help="how many questions to take from each open category")
+    add("--grounded", type=int, default=0, metavar="N", help="add every N-th grounded prompt")
+    add("--context", type=int, metavar="N", help="put N tokens of other text before each prompt")
+    add("--tokens", type=int, default=96)
+    add("--sampled", action="store_true", help="sample as the model's own settings say")
+    add("--generate", action="store_true", help="time transformers' own `generate` too")
+    add("--drafters", nargs="+", default=[], help='names to time too, such as "lookup" or a folder')
+    add("--gguf", nargs="+", default=[], help="GGUF files of the model, to time llama.cpp too")
     options = parser.parse_args()
 
-    model, tokenizer = load(options.model, options.dtype)
-    sides = {
-        PLAIN: transformers_side(model),
-        OURS: treespec_side(model),
-        "kernels alone": treespec_side(model, nodes=0),
-    }
-    sides |= {name: optional_sides(model)[name] for name in options.sides}
-    if options.gguf:
-        sides["llama.cpp"] = llama_cpp(options.gguf, tokenizer.eos_token_id)
-    chosen = prompts(options.prompts)[:: options.every]
-    runs = measure(sides, [[prompt] for prompt in chosen], tokenizer, options.tokens)
+    model, tokenizer = load(options.model)
+    sides = {PLAIN: treespec_side(model, nodes=0), OURS: treespec_side(model)}
+    sides |= {"generate": transformers_side(model)} if options.generate else {}
+    for name in options.drafters:
+        sides[name] = treespec_side(model, drafter=treespec.hf.load_drafter(name, model))
+    if options.sampled:
+        sides = {name: as_it_loads(side) for name, side in sides.items()}
+    for path in options.gguf:
+        sides[f"llama.cpp, {path.rpartition('-')[2]}"] = llama_cpp(path, tokenizer.eos_token_id)
+    chosen = [each for each in prompts("tune") if not is_grounded(each)][: 5 * options.each]
+    if options.questions:
+        chosen = open_questions(options.questions, options.each)
+    if options.grounded:
+        chosen += [*filter(is_grounded, prompts("report"))][:: options.grounded]
+    if options.context:
+        chosen = after_a_long_text(chosen, tokenizer, options.context)
+    # The copy is made once for a model, and is timed apart.
+    greeting = tokenizer("Hi", return_tensors="pt")
+    treespec.hf.generate(model, **greeting, max_new_tokens=3, drafter="self")
+    runs = measure(sides, [[each] for each in chosen], tokenizer, options.tokens)
     print_sides(runs)
     print_shares(runs)
+    print_making(model, runs)
 
 
 if __name__ == "__main__":

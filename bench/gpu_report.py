@@ -42,7 +42,7 @@ STAGES = [
     {
         "models": tests("targets"),
         "graphs": tests("decode"),
-        "engine": tests("hf"),
+        "engine": tests("hf", "engine"),
         "heads": tests("heads", "integrations", "training"),
     },
     {"steps": module("bench.gpu_model")},

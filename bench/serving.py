@@ -97,6 +97,7 @@ def clients(server, dtype):
     with ExitStack() as stack, ThreadPoolExecutor(8) as pool:
         sides = {
             "treespec": server,
+            "lookup alone": stack.enter_context(ours(dtype, "--drafter", "lookup")),
             "a queue": stack.enter_context(ours(dtype, "--max-batch", "1")),
         }
         sides["transformers"] = stack.enter_context(started("-c", STOCK, SMALL_MODEL, dtype))

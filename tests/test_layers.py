@@ -1,6 +1,7 @@
 """Imports point one way."""
 
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -10,8 +11,10 @@ import treespec
 LAYERS = [
     "cli",
     "serving",
-    "training",
     "hf",
+    "training",
+    "engine",
+    "generation",
     "integrations",
     "heads",
     "targets",
@@ -32,12 +35,24 @@ def test_a_layer_imports_only_those_below_it(layer):
     files = [*Path(treespec.__path__[0], layer).rglob("*.p[yx]*")]
     files = [file for file in files if file.suffix != ".pyc"]
     source = "".join(file.read_text() for file in files)
-    source = source.replace("from treespec.training._train import train\n", "")  # It is hf.train.
     imported = set(re.findall(r"(?:from|import) treespec\.(\w+)", source))
     for names in re.findall(r"from treespec import (.+)", source):
         imported |= set(re.findall(r"\w+", names)) & set(LAYERS)
     assert imported
     assert imported <= {*LAYERS[LAYERS.index(layer) :], "capi", "_include"}
+
+
+def test_every_folder_is_a_layer():
+    folders = Path(treespec.__path__[0]).glob("*/__init__.py")
+    assert {each.parent.name for each in folders} == set(LAYERS)
+
+
+def test_one_name_means_one_class():
+    """`ops` has the core's `Tree` and `Accepted` again, as classes that torch can trace."""
+    root = Path(treespec.__path__[0])
+    source = "".join(file.read_text() for file in [*root.rglob("*.py"), *root.rglob("*.pyx")])
+    counts = Counter(re.findall(r"^(?:cdef )?class _?(\w+)", source, re.MULTILINE))
+    assert {name for name, count in counts.items() if count > 1} == {"Tree", "Accepted"}
 
 
 def test_the_private_names_of_transformers_are_in_one_file():
@@ -55,7 +70,7 @@ def test_the_private_names_of_transformers_are_in_one_file():
     others |= {"_get_current_function_mode_stack", "_get_current_dispatch_mode_stack"}
     others |= {"_global_forward_hooks", "_global_forward_pre_hooks"}
     for file, source in sources.items():
-        if file.relative_to(root).parts[0] in ("hf", "heads", "targets"):
+        if file.relative_to(root).parts[0] in ("hf", "engine", "generation", "heads", "targets"):
             code = re.sub(r"from \S+ import|torch\._C\.\w+", "", source)
             used = set(re.findall(r"[.\"](_[a-z]\w+)", code))
             assert not used - {name for pair in ours for name in pair} - others, file

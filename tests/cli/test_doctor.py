@@ -29,7 +29,7 @@ def test_a_sound_device_passes(cli, emulated):
     table = out.partition("\n\n")[0].splitlines()
     assert {line.count("|") for line in table} == {3}
     assert "| cuda:0 | CPU emulator, CUDA 13.0, CuPy emulated |" in table
-    assert "all 26 calls pass" in out
+    assert "all 27 calls pass" in out
     assert (out.count("µs on the card"), out.count("times `memset`")) == (9, 1)
 
 

@@ -13,7 +13,7 @@ import pytest
 import treespec as ts
 from tests.emulator import cupy, kernels
 from treespec.cli import _doctor
-from treespec.cli._workloads import Step, every_call, same
+from treespec.cli._workloads import CoreStep, every_call, same
 from treespec.cuda import _driver, _launcher
 
 pytestmark = pytest.mark.builds
@@ -78,7 +78,7 @@ def test_every_kernel_equals_the_host(driver, device_log):
 
 
 def test_a_launch_runs_no_python_but_to_ask_cupy_for_its_stream(driver):
-    step, frames = Step(cupy.asarray, 1, 2100, layers=2), []
+    step, frames = CoreStep(cupy.asarray, 1, 2100, layers=2), []
     step.run()
     driver.launches.clear()
     sys.setprofile(lambda frame, event, _: event == "call" and frames.append(frame.f_code))

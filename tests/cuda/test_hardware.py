@@ -8,7 +8,7 @@ import pytest
 import treespec as ts
 from tests.libraries import TorchCuda
 from treespec.cli import main
-from treespec.cli._workloads import Step, every_call, same
+from treespec.cli._workloads import CoreStep, every_call, same
 
 pytestmark = pytest.mark.gpu
 BUSY = 500_000_000  # cycles, or about a third of a second
@@ -21,7 +21,7 @@ def torch():
 
 def steps(batch):
     """Returns the same step on the host and on torch's GPU, each already compiled and run once."""
-    pair = [Step(put, batch, 50_000, layers=8) for put in (np.array, TorchCuda().array)]
+    pair = [CoreStep(put, batch, 50_000, layers=8) for put in (np.array, TorchCuda().array)]
     for step in pair:
         step.run()
     return pair
@@ -62,6 +62,7 @@ def test_no_call_synchronises_through_torch(torch):
     calls = every_call(TorchCuda().array, 5000)
     # These two workloads upload a KV cache in each call, which synchronises.
     del calls["compact_kv"], calls["compact_paged_kv"]
+    del calls["Speculator"]  # It drafts on the host.
     calls["a step"] = steps(2)[1].run
     calls["Topology.fill"]()
     torch.cuda.set_sync_debug_mode("error")

@@ -10,7 +10,7 @@ import pytest
 import treespec as ts
 from tests.emulator import cupy
 from tests.plain import PARENTS, TOKENS
-from treespec.cli._workloads import Step, every_call
+from treespec.cli._workloads import CoreStep, every_call
 from treespec.cuda._launcher import SOURCES
 
 pytestmark = pytest.mark.kernels
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.kernels
 
 @pytest.mark.parametrize(("batch", "layers"), [(1, 1), (2, 80), (1, 300), (40, 4)])
 def test_a_step_is_at_most_six_launches_and_nothing_else(device_log, batch, layers):
-    step = Step(cupy.asarray, batch, 2100, layers)
+    step = CoreStep(cupy.asarray, batch, 2100, layers)
     device_log.clear()
     step.run()
     assert {event.kind for event in device_log} == {"launch"}
@@ -28,10 +28,12 @@ def test_a_step_is_at_most_six_launches_and_nothing_else(device_log, batch, laye
 def test_no_call_reads_the_device_and_together_they_launch_every_kernel(device_log):
     calls = every_call(cupy.asarray, 2100)
     calls["Topology.fill"]()  # Its first use uploads the topology.
+    speculate = calls.pop("Speculator")
     device_log.clear()
     for call in calls.values():
         call()
     assert "download" not in {event.kind for event in device_log}
+    speculate()  # It drafts on the host, and so must read what was accepted.
     source = "".join(path.read_text() for path in SOURCES.glob("*.cu"))
     launched = {event.kernel for event in device_log if event.kind == "launch"}
     assert launched == set(re.findall(r"TS_KERNEL\((\w+)", source))

@@ -11,9 +11,9 @@ from transformers import StoppingCriteria
 
 from tests.decode.test_graphs import graphs, replayed  # noqa: F401
 from tests.decode.test_workspaces import GRAPHED, ONE, kept, no_collector
+from tests.engine.test_engine import drain
 from tests.hf.comparing import compare, hedging
 from tests.hf.planting import plant
-from tests.hf.test_engine import drain
 from tests.hf.tiny import PROMPT
 from treespec.decode import _cuda_graph, _keeping
 from treespec.decode._cuda_graph import GraphPool
@@ -221,7 +221,7 @@ def test_nor_on_a_torch_that_keeps_a_dead_graphs_workspace(replayed, monkeypatch
     if not is_planted:
         decode_while_workspaces_are_freed(replayed)
         return
-    function = _cuda_graph._Stream._multiply
+    function = _cuda_graph._CaptureStream._multiply
     plant(monkeypatch, function, "torch.addmm(", "lambda: torch.addmm(")
     with pytest.raises((AssertionError, RuntimeWarning), match="workspace has been freed"):
         decode_while_workspaces_are_freed(replayed)

@@ -24,8 +24,9 @@ def valid_calls(seed=0):
         "dtype": "float32",
     }
     sglang = {"candidates": [3, 1, 0, 0], "parent_list": [-1, 0, 1], "selected_index": [0, 1, 2]}
-    request, rates = ts.drafters.Merged().start([0, 1, 2, 0]), np.array([0.6, 0.3])
-    step = {"tree": lone, "accepted": ts.accept(lone, [1, 0, 0, 0, 0]), "logits": logits[0]}
+    request, rates = ts.drafters.Merged().start([0, 1, 2]), np.array([0.6, 0.3])
+    # The path ends in the root's token, so that the same step may follow it.
+    step = {"tree": lone, "accepted": ts.accept(lone, [1, 2, 2, 2, 2]), "logits": logits[0]}
     return {
         "Tree": (ts.Tree, {"tokens": tokens, "parents": parents}),
         "Tree.empty": (ts.Tree.empty, {"width": 3, "batch": 2, "like": pair}),

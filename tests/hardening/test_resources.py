@@ -13,7 +13,7 @@ import pytest
 
 import treespec as ts
 from tests.hardening.calls import valid_calls
-from treespec.cli._workloads import Step, arrays_in, every_call, same
+from treespec.cli._workloads import CoreStep, arrays_in, every_call, same
 
 PAST_THE_LIMITS = """
 import resource, numpy as np, treespec as ts
@@ -71,7 +71,7 @@ def resident_bytes():
 @pytest.mark.large
 @pytest.mark.long
 def test_a_million_steps_leave_memory_flat(host):
-    step = Step(host.array, batch=1, vocabulary=8, layers=1)
+    step = CoreStep(host.array, batch=1, vocabulary=8, layers=1)
     for _ in range(1000):
         step.run()
     blocks, resident = sys.getallocatedblocks(), resident_bytes()
@@ -132,7 +132,7 @@ def test_memory_grows_with_the_output_up_to_the_limit(name):
 
 def test_eight_threads_give_one_threads_results():
     def work(seed):
-        step = Step(np.array, batch=8, vocabulary=9000, layers=2)
+        step = CoreStep(np.array, batch=8, vocabulary=9000, layers=2)
         for turn in range(5):
             step.refill(10 * seed + turn)
             step.run()

@@ -1,4 +1,8 @@
-"""Compares heads' logits with their authors' code, as a wrong head still gives the right text."""
+"""Compares heads' logits with their authors' code, as a wrong head still gives the right text.
+
+The comparisons cover depths 1 to 4, branches other than the first, the state after each commit,
+and a padded batch.
+"""
 
 import itertools
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 import transformers as hf
 
+from tests.engine.test_engine import answer, drain
 from tests.heads.test_decoding import TINY, load_target
 from tests.hf import families, replay, tiny
 from tests.hf.planting import plant
-from tests.hf.test_engine import answer, drain
 from tests.hf.tiny import BATCH, PROMPT
 from treespec.decode._acceptance import EveryRow
 from treespec.decode._runner import Runner

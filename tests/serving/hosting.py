@@ -97,14 +97,17 @@ def hosted(model, processor=TOKENIZER, keys=(), max_queue=128, turns=64, shares=
     )
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        threads = Thread(target=server.run, args=[[listener]]), Thread(target=service.runner.run)
+        threads = (
+            Thread(target=server.run, args=[[listener]]),
+            Thread(target=service.model_thread.run),
+        )
         for thread in threads:
             thread.start()
         try:
             yield Host(f"http://127.0.0.1:{listener.getsockname()[1]}", service)
         finally:
             server.should_exit = server.force_exit = True
-            service.runner.stop()
+            service.model_thread.stop()
             for thread in threads:
                 thread.join()
 

@@ -15,7 +15,7 @@ from PIL import Image
 
 from tests.hf import tiny
 from tests.serving.hosting import chat_model, hosted
-from treespec.hf._scheduler import Scheduler
+from treespec.engine._engine import Engine
 from treespec.serving import _media
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
@@ -89,14 +89,14 @@ def server():
     processor.video_processor = processor.audio_processor = None
     calls, hosts = [], []
     with hosted(model, processor, media_hosts=hosts) as host:
-        scheduler = host.service.model.scheduler
+        engine = host.service.model.engine
 
         def read(ids, key, settings):
             kept = {k: v for k, v in settings.items() if k not in ("generator", "attention_mask")}
             calls.append((kept | {"input_ids": torch.tensor([ids])}, kept))
-            return Scheduler.read(scheduler, ids, key, settings)
+            return Engine.read(engine, ids, key, settings)
 
-        scheduler.read = read
+        engine.read = read
         yield Client(host.http, calls, hosts, processor)
 
 

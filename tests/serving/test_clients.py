@@ -50,7 +50,7 @@ def test_each_of_fifty_clients_gets_what_it_gets_alone():
     with hosted(chat_model(max_position_embeddings=2**17)) as host, ThreadPoolExecutor(50) as pool:
         together = list(pool.map(visit, [host] * 50, range(50)))
         host.wait_for("requests_running", 0)
-        stats = host.service.model.scheduler._options.stats
+        stats = host.service.model.engine._options.stats
         assert stats.passes < host.metric("tokens_per_pass_count") / 2
         assert host.metric('answers_total{finish_reason="abort"}') == 5
         assert host.metric('errors_total{status="400"}') == 5

@@ -10,8 +10,8 @@ from tests.hf.comparing import INPUTS, compare, hedging
 from tests.hf.planting import plant
 from tests.hf.tiny import BATCH, PROMPT
 from treespec.decode._batch import Batch
+from treespec.generation._call import Call
 from treespec.hf import generate
-from treespec.hf._call import Call
 from treespec.targets import _kv
 from treespec.targets._attention import OwnAttention, TreeAttention
 from treespec.targets._transformers import CACHE

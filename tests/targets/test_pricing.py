@@ -83,7 +83,9 @@ def test_a_mixture_of_experts_gets_narrower_trees(monkeypatch):
     for name in "Qwen3-8B", "Qwen3-30B-A3B":
         monkeypatch.setattr(_pricing, "OTHER_ACCELERATOR", _pricing.CUDA_GRAPH)
         roofline, stats = without_weights(hf.AutoConfig.for_model(**SIZES[name])), Stats()
-        monkeypatch.setattr("treespec.hf._batches.roofline_of_model", lambda *_, r=roofline: r)
+        monkeypatch.setattr(
+            "treespec.generation._parts.roofline_of_model", lambda *_, r=roofline: r
+        )
         drafter = tiny.Oracle(texts, depths=(8,))
         generate(model, PROMPT, max_new_tokens=40, drafter=drafter, stats=stats)
         rows.append(stats.rows / stats.passes)
@@ -96,7 +98,7 @@ def test_a_mixture_of_experts_gets_narrower_trees(monkeypatch):
 def test_a_head_is_charged_for_its_true_depth(monkeypatch, head, passes):
     model, charged = load_target(), []
     drafter, last_cost = load_drafter(TINY / head, model, lookup=False), HeadDrafts.last_cost
-    monkeypatch.setattr("treespec.hf._batches.width_may_change_text", lambda *_: True)
+    monkeypatch.setattr("treespec.generation._parts.width_may_change_text", lambda *_: True)
     monkeypatch.setattr(
         HeadDrafts, "last_cost", lambda drafts: charged.append(last_cost(drafts)) or charged[-1]
     )

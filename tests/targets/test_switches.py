@@ -10,8 +10,8 @@ from tests.hf import families
 from tests.hf.comparing import assert_same_output
 from tests.hf.families import check, prompt
 from tests.hf.planting import plant
+from treespec.generation._call import Call
 from treespec.hf import Stats, generate
-from treespec.hf._call import Call
 from treespec.targets._transformers import CACHE
 
 LONG = {"rope_type": "longrope", "original_max_position_embeddings": 32, "factor": 4.0}

@@ -19,7 +19,8 @@ from tests.hf import families, replay, tiny
 from tests.hf.tiny import BATCH
 from treespec import hf
 from treespec.drafters import Merged
-from treespec.hf import Engine, Stats, _batches, generate, load_drafter
+from treespec.generation import _parts
+from treespec.hf import Engine, Stats, generate, load_drafter
 from treespec.training import _chats, _fitting, _folder, _measuring
 from treespec.training._chats import Chats
 from treespec.training._student import Student
@@ -307,16 +308,16 @@ def test_a_model_that_gets_no_drafts_is_refused(tmp_path):
 
 
 def test_the_speed_up_is_over_the_default_on_questions_unlike_the_models_own(tmp_path, monkeypatch):
-    calls, tokenizer = [], tiny.tokenizer(64)
+    calls, tokenizer, answer = [], tiny.tokenizer(64), _measuring._answer
 
-    def noting(model, ids, stats=None, **options):
-        text = generate(model, ids, stats=stats, **options)
-        if stats is not None and "nodes" not in options:
-            calls.append((tokenizer.decode(ids[0]), "drafter" in options, text.tolist()))
-            stats.verify_seconds += 1e6 * (text.shape[1] - ids.shape[1]) / (1 + 2 * calls[-1][1])
+    def noting(model, options, prompt, *limits):
+        text = answer(model, options, prompt, *limits)
+        if "stats" in options and "nodes" not in options:
+            calls.append((tokenizer.decode(prompt), "drafter" in options, text))
+            options["stats"].verify_seconds += 1e6 * len(text) / (1 + 2 * calls[-1][1])
         return text
 
-    monkeypatch.setattr(_measuring, "generate", noting)
+    monkeypatch.setattr(_measuring, "_answer", noting)
     trained = hf.train(load_target(), tokenizer, tmp_path, minutes=SHORT)
     (prompt, is_ours, text), second = calls[:2]
     assert ("newcity" in prompt, is_ours, second) == (True, False, (prompt, True, text))
@@ -372,7 +373,7 @@ def test_without_its_chats_a_short_run_keeps_the_table(tmp_path):
 def test_chats_are_recorded_inside_graphs(device, tmp_path, monkeypatch):
     if device == "cpu":
         replay.install(monkeypatch)
-        monkeypatch.setattr(_batches, "_takes_graphs", lambda *_: True)
+        monkeypatch.setattr(_parts, "_takes_graphs", lambda *_: True)
     model = load_target().to(device)
     train(model, TOKENIZER, tmp_path, minutes=SHORT)
     chats, layers = Chats(tmp_path / "chats" / "training"), load_drafter(tmp_path, model).layers

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from treespec import __version__
-from treespec.cli._workloads import Step, every_call, large_mask, same, timed_calls
+from treespec.cli._workloads import CoreStep, every_call, large_mask, same, timed_calls
 from treespec.core._scan import vector_paths
 from treespec.cuda import _driver
 from treespec.cuda._launcher import import_cupy
@@ -110,7 +110,7 @@ def check_kernels(cupy: Any) -> str:
 
 
 def check_graph(cupy: Any, stream: Any) -> str:
-    host, step = (Step(put, 1, VOCABULARY, layers=32) for put in (np.array, cupy.asarray))
+    host, step = (CoreStep(put, 1, VOCABULARY, layers=32) for put in (np.array, cupy.asarray))
     host.run()
     step.run()  # Kernels compile at their first call, which must come before the capture.
     graph = captured(step.run, stream)
@@ -125,7 +125,7 @@ def check_graph(cupy: Any, stream: Any) -> str:
 
 def check_launcher(cupy: Any, stream: Any, by_driver: bool) -> str:
     """Checks launches from a new thread, where the launcher must set the CUDA context itself."""
-    host, step = (Step(put, 1, 64, layers=1) for put in (np.array, cupy.asarray))
+    host, step = (CoreStep(put, 1, 64, layers=1) for put in (np.array, cupy.asarray))
     host.run()
     stream.synchronize()  # The thread launches on the default stream.
     with ThreadPoolExecutor(1) as pool:
@@ -137,7 +137,7 @@ def check_launcher(cupy: Any, stream: Any, by_driver: bool) -> str:
     return "pass"
 
 
-def compare(cupy: Any, host: Step, step: Step) -> None:
+def compare(cupy: Any, host: CoreStep, step: CoreStep) -> None:
     if not same(host.results(), step.results(), cupy.asnumpy):
         raise Mismatch("the step")
 

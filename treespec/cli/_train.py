@@ -60,7 +60,7 @@ def run(options: Namespace) -> int:
     from treespec import hf
     from treespec.training._folder import check_folder
     from treespec.training._measuring import NODES
-    from treespec.training._questions import Prompt
+    from treespec.training._questions import GivenChat
 
     check_folder(options.out)
     model = load_model(options.model, device, dtype)
@@ -73,7 +73,7 @@ def run(options: Namespace) -> int:
             model,
             tokenizer,
             options.out,
-            prompts=found and [Prompt(each.chat, each.later_turns) for each in found],
+            prompts=found and [GivenChat(each.chat, each.later_turns) for each in found],
             minutes=minutes,
             head=options.head,
             start_from=options.start,

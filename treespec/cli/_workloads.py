@@ -28,6 +28,14 @@ def every_call(put: Put, vocabulary: int) -> dict[str, Callable[[], Any]]:
         compact([cache[layer] for layer in range(layers)], accepted, *where)
         return cache
 
+    def speculated() -> ts.Tree:
+        """The second tree holds the greatest logits of the first pass."""
+        speculator = ts.Speculator(nodes=4, like=past)
+        speculator.add([0, 1, 2, 0, 1, 2])
+        speculator.propose()
+        speculator.accept(logits[:1, :5])
+        return speculator.propose().tree
+
     beams, many_beams, past = integers(3, batch, 8, 5), integers(4, 2, 70, 3), integers(30, batch)
     tree, beam_rows = ts.pack_beams(beams, past)
     scores = rng.standard_normal((batch, width, vocabulary), np.float32)
@@ -91,6 +99,7 @@ def every_call(put: Put, vocabulary: int) -> dict[str, Callable[[], Any]]:
         "from_sglang": lambda: formats.from_sglang(*sglang, topk=2),
         "to_flashinfer": lambda: formats.to_flashinfer(tree, past, total=total),
         "to_trtllm": lambda: formats.to_trtllm(tree),
+        "Speculator": speculated,
     }
 
 
@@ -145,7 +154,7 @@ def large_mask(put: Put, context: int) -> tuple[Callable[[], Any], Any]:
     return partial(write, out=mask), mask
 
 
-class Step:
+class CoreStep:
     """One decoding step, from beams to a compacted KV cache.
 
     Its buffers never move, so a CUDA graph can capture it.

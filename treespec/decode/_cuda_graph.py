@@ -36,7 +36,7 @@ class GraphPool:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.nbytes = 0  # GPU memory that the pool has reserved
-        self._memory: _Memory | None = None
+        self._memory: _PrivatePool | None = None
 
     def capture(self, function: Callable[[], T]) -> tuple[Callable[[], None], T]:
         """Captures `function` without running its kernels. It must have run once before.
@@ -55,7 +55,10 @@ class GraphPool:
         if self._memory is None:
             if idle := _idle_streams[self.device]:
                 torch.cuda.empty_cache()  # Their pools are released, but stay reserved until then.
-            self._stream, self._memory = idle.pop() if idle else _Stream(self.device), _Memory()
+            self._stream, self._memory = (
+                idle.pop() if idle else _CaptureStream(self.device),
+                _PrivatePool(),
+            )
         with self._stream.current():
             reserved = torch.cuda.memory_reserved(self.device)
             try:
@@ -71,7 +74,7 @@ class GraphPool:
                 _idle_streams[self.device].append(self._stream)
 
 
-class _Memory:
+class _PrivatePool:
     """One of torch's private pools.
 
     torch releases a pool with its last graph, and then refuses to capture in it again. So the first
@@ -105,7 +108,7 @@ class _Memory:
             raise
 
 
-class _Stream:
+class _CaptureStream:
     """A stream to capture on. torch's own will not do, as it hands out the same 32 in turn.
 
     torch gives each stream a cuBLAS workspace, whose address the graphs record. It frees that
@@ -119,7 +122,7 @@ class _Stream:
         with cuda.Device(device.index):
             self._owner = cuda.Stream(non_blocking=True)
         self._stream = torch.cuda.ExternalStream(self._owner.ptr, device)
-        self._memory = _Memory()
+        self._memory = _PrivatePool()
         with torch.inference_mode(False):
             self._matrix = torch.zeros(16, 16, device=device)
 
@@ -143,7 +146,7 @@ class _Stream:
         torch.addmm(self._matrix[0], self._matrix, self._matrix.mm(self._matrix))
 
 
-_idle_streams: defaultdict[torch.device, list[_Stream]] = defaultdict(list)
+_idle_streams: defaultdict[torch.device, list[_CaptureStream]] = defaultdict(list)
 
 
 @contextmanager

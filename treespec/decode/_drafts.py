@@ -102,7 +102,7 @@ def real_tokens(tokens: Tensor, mask: Tensor | None, length: int) -> Tensor:
     return torch.nn.functional.pad(real, (length - mask.shape[1], 0), value=True)
 
 
-class BatchDrafts(DeviceDrafts):
+class AdaptedDrafts(DeviceDrafts):
     """The adapter for a `BatchDrafter`. All slots must be filled at once."""
 
     is_idempotent = False

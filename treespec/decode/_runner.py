@@ -30,7 +30,7 @@ class Verified(NamedTuple):
     has_nan: bool  # If so, nothing was accepted.
 
 
-class Pass(NamedTuple):
+class OnDevice(NamedTuple):
     """The result of verifying trees, while it is still on the device."""
 
     tree: Tree
@@ -134,7 +134,7 @@ class Runner:
         self.watch.lap("choose")
         return Verified(accepted, counts, done.output._logits, top, bool(has_nan))
 
-    def _walk(self, tree: Tree, done: Pass) -> Verified:
+    def _walk(self, tree: Tree, done: OnDevice) -> Verified:
         *top, has_nan = _devices.download(*done.top, done.has_nan)
         self.watch.lap("verify")
         requests, logits = [] if has_nan else self.slots.running, done.output._logits
@@ -146,14 +146,14 @@ class Runner:
 
     def _whole_step(
         self, key: tuple[object, ...], fields: Tensor, rows: int, every_row: EveryRow
-    ) -> tuple[Pass, list[Tensor]]:
+    ) -> tuple[OnDevice, list[Tensor]]:
         """Verifies, accepts and commits in one graph.
 
         Returns the pass, and a list of the paths' rows, tokens and counts and the failure flags.
         """
         state, target = self.slots.state, self.target
 
-        def step(commits_drafts: bool = True) -> tuple[Pass, list[Tensor]]:
+        def step(commits_drafts: bool = True) -> tuple[OnDevice, list[Tensor]]:
             done = self._verify(fields, rows)
             limit = state.remaining * ~done.has_nan
             accepted, failed = every_row.accept(done.tree, done.output, state, limit)
@@ -161,17 +161,17 @@ class Runner:
             self._commit(done.tree, accepted, done.output, commits_drafts=commits_drafts)
             return done, [accepted.rows, accepted.tokens, accepted.counts, failed]
 
-        def effects(result: tuple[Pass, list[Tensor]]) -> list[Tensor]:
+        def effects(result: tuple[OnDevice, list[Tensor]]) -> list[Tensor]:
             return [result[0].output._logits, *result[1], *target.written(state, fields.shape[2])]
 
         rehearsal = None if self.drafts.is_idempotent else lambda: step(commits_drafts=False)
         return self.workspace.graphs.run(key, step, effects, target.recurrent_states(), rehearsal)
 
-    def _verify(self, fields: Tensor, rows: int) -> Pass:
+    def _verify(self, fields: Tensor, rows: int) -> OnDevice:
         tree = Tree(fields[0], fields[1])
         return self._inspect(tree, self.target.verify(tree, self.slots.state, rows))
 
-    def _inspect(self, tree: Tree, output: Output) -> Pass:
+    def _inspect(self, tree: Tree, output: Output) -> OnDevice:
         logits, top, remaining = output._logits, (), self.slots.state.remaining
         if logits.device != remaining.device:
             # The next copy would wait anyway. Waiting here books the time under "verify".
@@ -181,11 +181,11 @@ class Runner:
             best, tokens = logits.topk(min(TOP_LOGITS, logits.shape[1]))
             top = best.float(), tokens  # type: ignore[assignment]
         if tree.width == 1:
-            return Pass(tree, output, remaining.new_zeros((), dtype=torch.bool), top)
+            return OnDevice(tree, output, remaining.new_zeros((), dtype=torch.bool), top)
         # A NaN in a row's hidden state reaches all of its logits, so checking one is enough.
         is_nan = logits[:, 0].isnan().to(remaining.device)
         has_nan = (is_nan & (remaining > 0)[output._layout().requests]).any()
-        return Pass(tree, output, has_nan, top)
+        return OnDevice(tree, output, has_nan, top)
 
     def _commit(
         self,

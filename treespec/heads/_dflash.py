@@ -10,12 +10,12 @@ from transformers.models.qwen3.modeling_qwen3 import rotate_half
 from treespec.core._tree import Tree
 from treespec.decode._protocols import State
 from treespec.decode._rows import Rows
-from treespec.heads._context import Context
+from treespec.heads._cache import HeadCache
 from treespec.heads._convolution import Convolution, run_convolved
 from treespec.heads._description import Description
 from treespec.heads._growth import Expand
-from treespec.heads._head import Head, Parallel, Text, checked_depth, masked_chain
-from treespec.heads._trained import Trained
+from treespec.heads._head import Head, Parallel, Span, checked_depth, masked_chain
+from treespec.heads._trained import TrainedHead
 from treespec.ops._layout import Layout
 from treespec.targets._attention import TreeAttention
 from treespec.targets._kv import LayerGroup
@@ -45,7 +45,7 @@ class BlockAttention(TreeAttention):
         return layout
 
 
-class DFlash(Trained, Parallel):
+class DFlash(TrainedHead, Parallel):
     # Whether the root's row drafts a token. The config can override this default.
     root_predicts = False
 
@@ -82,7 +82,7 @@ class DFlash(Trained, Parallel):
         features: Tensor = self.hidden_norm(self.fc(torch.cat(states, -1)))
         return features
 
-    def read(self, text: Text, context: Context) -> Tensor:
+    def read(self, text: Span, context: HeadCache) -> Tensor:
         """Caches the text, with every layer's keys and values made straight from the features."""
         features = text.features
         cos, sin = self.rotary_emb(features, text.positions)
@@ -99,7 +99,7 @@ class DFlash(Trained, Parallel):
             context.attention.write(index, keys, values)
         return features[..., :1]  # A draft needs only the cache, so this is a placeholder.
 
-    def block(self, last: Tensor, state: State, context: Context) -> Tensor:
+    def block(self, last: Tensor, state: State, context: HeadCache) -> Tensor:
         """Runs the root and its masks, and returns the last hidden states, ``[B, block, H]``.
 
         The first `skipped` rows draft no token.
@@ -120,7 +120,7 @@ class DFlash(Trained, Parallel):
         logits = logits if self.multiplier == 1 else logits * self.multiplier
         return (logits / self.softcap).tanh() * self.softcap if self.softcap else logits
 
-    def table(self, last: Tensor, state: State, context: Context, depth: int) -> Tensor:
+    def table(self, last: Tensor, state: State, context: HeadCache, depth: int) -> Tensor:
         return self.logits(self.block(last, state, context), depth)
 
 
@@ -134,7 +134,7 @@ class Corrected(DFlash):
         """Returns a function that gives the bias on the logits after a frontier's last rows."""
         raise NotImplementedError
 
-    def expander(self, last: Tensor, state: State, context: Context) -> Expand:
+    def expander(self, last: Tensor, state: State, context: HeadCache) -> Expand:
         block = self.block(last, state, context)
         logits, bias = self.logits(block, self.depth), self.corrector(block, last)
         return lambda frontier: logits[:, frontier.depth, None] + bias(frontier)

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from treespec.core._tree import Tree
 from treespec.decode._protocols import State
-from treespec.heads._context import Context
+from treespec.heads._cache import HeadCache
 from treespec.heads._description import Description
 from treespec.heads._dflash import DFlash
 from treespec.heads._growth import Expand, Frontier, best_paths
@@ -46,7 +46,7 @@ class DFlash2(DFlash):
         return block[:, self.skipped : self.skipped + depth], logits[:, :, None].float(), indices
 
     def best_tree(
-        self, last: Tensor, state: State, context: Context, depth: int, out: Tree
+        self, last: Tensor, state: State, context: HeadCache, depth: int, out: Tree
     ) -> Tensor:
         hidden, logits, indices = self.candidates(self.block(last, state, context), depth)
         tokens, root = self.in_target(indices), state.root.to(last.device)
@@ -55,7 +55,7 @@ class DFlash2(DFlash):
         device = state.root.device
         return best_paths(state.root, tokens.to(device), lattice.to(device), out)
 
-    def expander(self, last: Tensor, state: State, context: Context) -> Expand:
+    def expander(self, last: Tensor, state: State, context: HeadCache) -> Expand:
         hidden, logits, indices = self.candidates(self.block(last, state, context), self.depth)
 
         def expand(frontier: Frontier) -> Tensor:

@@ -56,7 +56,7 @@ class ModelDrafter:
 
     def start(self, prompt: list[int]) -> Drafting:
         """Begins a request whose text so far is `prompt`."""
-        return _Request(self, prompt)
+        return _ModelDrafting(self, prompt)
 
 
 def _attention_of(model: Any) -> type[Attention]:
@@ -201,7 +201,7 @@ class ModelDrafts(DeviceDrafts):
         return self.target.verify(tree, state, rows or tokens.numel()).logits
 
 
-class _Request:
+class _ModelDrafting:
     """Adapts `ModelDrafts` with a single slot to the `Drafting` protocol."""
 
     @torch.no_grad()

@@ -1,4 +1,8 @@
-"""Drafting with a trained head in the decode loop, and keeping the head's KV cache up to date."""
+"""Drafting with a trained head in the decode loop, and keeping the head's KV cache up to date.
+
+That cache is built only from the target's hidden states, each read once. In a CUDA graph a token is
+read when it is accepted. Otherwise it waits for the next draft, or until 2,048 rows are queued.
+"""
 
 import math
 from collections.abc import Hashable
@@ -21,9 +25,9 @@ from treespec.decode._request import Request
 from treespec.decode._slots import Slots
 from treespec.decode._workspace import Workspace
 from treespec.drafters._source import Step
-from treespec.heads._context import Context
+from treespec.heads._cache import HeadCache
 from treespec.heads._growth import BEAM, Beam, Shaped
-from treespec.heads._head import Head, Text
+from treespec.heads._head import Head, Span
 from treespec.heads._memory import Memory
 from treespec.planning._account import Account
 from treespec.planning._roofline import Roofline
@@ -87,7 +91,7 @@ class HeadDrafts(DeviceDrafts):
         self.shape, self.depth = shape, head.depth or DEPTH
         self.device, self.kernels = next(head.parameters()).device, shortcuts.operations
         self._rooflines, workspace = cache(partial(_rooflines, head)), self.workspace
-        self.context = Context(head, workspace, len(slots), target)
+        self.context = HeadCache(head, workspace, len(slots), target)
         self.shaped = shape and workspace.keep("shape", lambda: Shaped(shape, workspace.device))
         self.nodes, self.level_cost, self.levels = MAX_TREE_WIDTH - 1, 0.0, 1
         # `_ends` is the length of each slot's target cache, as of the slot's last prefill or step.
@@ -125,7 +129,9 @@ class HeadDrafts(DeviceDrafts):
         self.last = self.workspace.buffer("head's last", shape, last.dtype, last.device)
         self.last[indices] = last
 
-    def _read_prompts(self, prefill: Prefill, roots: Integers) -> tuple[Context, Integers, Tensor]:
+    def _read_prompts(
+        self, prefill: Prefill, roots: Integers
+    ) -> tuple[HeadCache, Integers, Tensor]:
         """Reads the prompts into a temporary cache, so that no pass has rows for the other slots.
 
         Returns that cache, the number of rows that each prompt has in it, and the state that each
@@ -134,7 +140,7 @@ class HeadDrafts(DeviceDrafts):
         states, device = prefill.output.hidden_states, self.workspace.device
         root, ends = torch.from_numpy(np.stack([roots, prefill.positions + 1])).to(device)
         batch, length = states[0].shape[:2]
-        context, rows = Context(self.head, Workspace(device), batch), np.zeros(batch, np.int64)
+        context, rows = HeadCache(self.head, Workspace(device), batch), np.zeros(batch, np.int64)
         if prefill.memory is not None:
             layers, rows, _ = prefill.memory.up_to(prefill.length - length)
             context.load(slice(None), layers, int(rows.max()))
@@ -299,7 +305,7 @@ class HeadDrafts(DeviceDrafts):
     def _rows_cached(self, state: State) -> Tensor:
         return (state.past - self.shifts).clamp_(min=0)
 
-    def _read(self, context: Context, path: _Path, earlier: Tensor | None) -> Tensor:
+    def _read(self, context: HeadCache, path: _Path, earlier: Tensor | None) -> Tensor:
         """Caches the path's real rows. Returns the state that each slot's next draft starts from.
 
         A slot with no real rows keeps its state from `earlier`.
@@ -311,7 +317,7 @@ class HeadDrafts(DeviceDrafts):
         with self.kernels():
             features = self.project([each.to(device) for each in path.states])
             hidden = self.head.read(
-                Text(features, first, following, positions.to(device), chain), context
+                Span(features, first, following, positions.to(device), chain), context
             )
         counts = counts.to(device)[:, None, None]
         last = hidden.take_along_dim((counts - 1).clamp(min=0), 1)

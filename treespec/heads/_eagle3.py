@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from treespec.heads._description import Description
 from treespec.heads._head import Autoregressive
-from treespec.heads._trained import Trained
+from treespec.heads._trained import TrainedHead
 from treespec.targets._transformers import CACHE
 
 # Config options of which only one value is implemented. Any other value is refused.
@@ -21,7 +21,7 @@ SUPPORTED_VALUES = {
 }
 
 
-class Eagle3(Trained, Autoregressive):
+class Eagle3(TrainedHead, Autoregressive):
     def build(self, description: Description) -> None:
         settings, tensors, width = (
             description.settings,

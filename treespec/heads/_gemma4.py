@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from treespec.decode._protocols import UNBOUNDED, State
-from treespec.heads._context import Context
+from treespec.heads._cache import HeadCache
 from treespec.heads._growth import Expand, Frontier
-from treespec.heads._head import Head, Text, check_fit
+from treespec.heads._head import Head, Span, check_fit
 from treespec.ops._layout import Scoring
 from treespec.targets._attention import intercepted
 from treespec.targets._kv import LayerGroup
@@ -52,10 +52,10 @@ class Gemma4Assistant(Head):
         self.vocabulary = target.vocab_size
         self._borrowed = (model.get_input_embeddings(),)
 
-    def read(self, text: Text, context: Context) -> Tensor:
+    def read(self, text: Span, context: HeadCache) -> Tensor:
         return text.features
 
-    def expander(self, last: Tensor, state: State, context: Context) -> Expand:
+    def expander(self, last: Tensor, state: State, context: HeadCache) -> Expand:
         if context.target is None:
             raise ValueError(
                 "a Gemma 4 assistant reads the target's cache, so it must be passed directly as "

@@ -49,7 +49,7 @@ class Frontier(NamedTuple):
 Expand = Callable[[Frontier], Tensor]
 
 
-class Plan(Protocol):
+class Branching(Protocol):
     """Chooses the rows of a tree as `grow` builds it."""
 
     depth: int
@@ -69,7 +69,7 @@ class Plan(Protocol):
 
 
 class Shaped:
-    """A `Plan` that fills a fixed topology. The topology's rows must be in order of depth."""
+    """A `Branching` that fills a fixed topology. The topology's rows must be in order of depth."""
 
     def __init__(self, topology: Topology, device: torch.device) -> None:
         parents, depths = topology.parents, topology.depths
@@ -94,7 +94,7 @@ class Shaped:
 
 
 class Beam:
-    """A `Plan` that gives children to each level's likeliest paths, as EAGLE-2 does.
+    """A `Branching` that gives children to each level's likeliest paths, as EAGLE-2 does.
 
     `level_cost` is the time of one drafter pass, in tokens. If it is given, the beam reads the
     scores on the host. It then skips the rows that cannot be among the best `nodes`, and stops at
@@ -130,7 +130,7 @@ def top(values: Tensor, count: int, device: torch.device) -> tuple[Tensor, Tenso
 def grow(
     root: Tensor,
     expand: Expand,
-    plan: Plan,
+    plan: Branching,
     depth: int,
     out: Tree,
     in_target: Callable[[Tensor], Tensor] = lambda indices: indices,

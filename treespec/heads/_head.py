@@ -9,8 +9,8 @@ from treespec.core._best_first import best_first
 from treespec.core._tree import Tree
 from treespec.decode._chains import chain_parents
 from treespec.decode._protocols import State
-from treespec.heads._context import Context, MakeAttention
-from treespec.heads._growth import Beam, Expand, Frontier, Plan, grow, top
+from treespec.heads._cache import HeadCache, MakeAttention
+from treespec.heads._growth import Beam, Branching, Expand, Frontier, grow, top
 from treespec.heads._trial import Trial
 from treespec.targets._attention import TreeAttention
 from treespec.targets._models import device_of, text_config
@@ -56,7 +56,7 @@ def masked_chain(root: Tensor, size: int) -> Tree:
     return Tree(root[:, None].repeat(1, size), chain_parents(torch.full_like(root, size), size))
 
 
-class Text(NamedTuple):
+class Span(NamedTuple):
     """Consecutive tokens that the target has read, ``[B, N]``."""
 
     features: Tensor  # what `Head.project` made of their hidden states, [B, N, C]
@@ -107,11 +107,11 @@ class Head(torch.nn.Module):
         tokens = self.target_tokens
         return indices if tokens is None else tokens.to(indices.device)[indices]
 
-    def read(self, text: Text, context: Context) -> Tensor:
+    def read(self, text: Span, context: HeadCache) -> Tensor:
         """Caches the text. Returns, for each row, the state that a draft after it starts from."""
         raise NotImplementedError
 
-    def expander(self, last: Tensor, state: State, context: Context) -> Expand:
+    def expander(self, last: Tensor, state: State, context: HeadCache) -> Expand:
         """Returns the function that `grow` calls for each level's logits.
 
         `last`, ``[B, 1, C]``, is what `read` returned for the token before the root.
@@ -119,7 +119,7 @@ class Head(torch.nn.Module):
         raise NotImplementedError
 
     def propose(
-        self, last: Tensor, state: State, context: Context, plan: Plan, out: Tree
+        self, last: Tensor, state: State, context: HeadCache, plan: Branching, out: Tree
     ) -> Tensor:
         expand = self.expander(last, state, context)
         return grow(state.root, expand, plan, self.depth or plan.depth, out, self.in_target)
@@ -131,23 +131,23 @@ class Parallel(Head):
     def passes(self, levels: int) -> int:
         return 1
 
-    def table(self, last: Tensor, state: State, context: Context, depth: int) -> Tensor:
+    def table(self, last: Tensor, state: State, context: HeadCache, depth: int) -> Tensor:
         """The logits at each depth, ``[B, depth, V]``."""
         raise NotImplementedError
 
-    def expander(self, last: Tensor, state: State, context: Context) -> Expand:
+    def expander(self, last: Tensor, state: State, context: HeadCache) -> Expand:
         logits = self.table(last, state, context, self.depth)
         return lambda frontier: logits[:, frontier.depth, None].expand(-1, frontier.width, -1)
 
     def propose(
-        self, last: Tensor, state: State, context: Context, plan: Plan, out: Tree
+        self, last: Tensor, state: State, context: HeadCache, plan: Branching, out: Tree
     ) -> Tensor:
         if isinstance(plan, Beam):
             return self.best_tree(last, state, context, plan.depth, out)
         return super().propose(last, state, context, plan, out)
 
     def best_tree(
-        self, last: Tensor, state: State, context: Context, depth: int, out: Tree
+        self, last: Tensor, state: State, context: HeadCache, depth: int, out: Tree
     ) -> Tensor:
         """Fills `out` with the likeliest paths, and returns each row's log-probability.
 
@@ -178,12 +178,12 @@ class Autoregressive(Head):
     def logits(self, hidden: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def read(self, text: Text, context: Context) -> Tensor:
+    def read(self, text: Span, context: HeadCache) -> Tensor:
         with context.during(text.chain, text.chain.width) as mask:
             inputs = text.features, text.following, text.positions + 1
             return self.forward(*inputs, mask, context.attention)
 
-    def expander(self, last: Tensor, state: State, context: Context) -> Expand:
+    def expander(self, last: Tensor, state: State, context: HeadCache) -> Expand:
         hidden = last
 
         def expand(frontier: Frontier) -> Tensor:

@@ -21,13 +21,13 @@ from treespec.heads._eagle3 import Eagle3
 from treespec.heads._head import Head, TargetParts
 from treespec.heads._peagle import PEagle
 from treespec.heads._settings import Settings
-from treespec.heads._trained import MASK_TOKEN, Trained
+from treespec.heads._trained import MASK_TOKEN, TrainedHead
 from treespec.heads._xpress import XPress
 from treespec.targets._hooks import without_user_hooks
 from treespec.targets._models import device_of
 from treespec.targets._transformers import BeforeFinalNorm, hidden_state_options
 
-FAMILIES: dict[str, type[Trained]] = {
+FAMILIES: dict[str, type[TrainedHead]] = {
     "eagle3": Eagle3,
     "peagle": PEagle,
     "dflash": DFlash,
@@ -91,7 +91,7 @@ def read_head(checkpoint: Checkpoint, target: TargetParts) -> Description:
     return describe(settings, checkpoint.tensors() | mask, target)
 
 
-def build(description: Description) -> Trained:
+def build(description: Description) -> TrainedHead:
     try:
         head = FAMILIES[description.family](description)
     except (LookupError, ArithmeticError, TypeError, RuntimeError) as error:

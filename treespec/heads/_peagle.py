@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from treespec.decode._protocols import State
-from treespec.heads._context import Context
+from treespec.heads._cache import HeadCache
 from treespec.heads._description import Description
 from treespec.heads._eagle3 import Eagle3
 from treespec.heads._head import Parallel, checked_depth, masked_chain
@@ -26,7 +26,7 @@ class PEagle(Parallel, Eagle3):
             case _:
                 self.scratch = self.depth = TRAINED_DEPTH
 
-    def table(self, last: Tensor, state: State, context: Context, depth: int) -> Tensor:
+    def table(self, last: Tensor, state: State, context: HeadCache, depth: int) -> Tensor:
         if depth == 1:
             return self.logits(last)
         chain, masks = masked_chain(state.root, depth), depth - 1

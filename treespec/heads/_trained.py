@@ -15,7 +15,7 @@ from treespec.heads._head import Head
 MASK_TOKEN = "mask_token_id", "ptd_token_id"
 
 
-class Trained(Head):
+class TrainedHead(Head):
     """A head whose modules are built on the meta device, and get their weights from `take`."""
 
     # Whether to apply the scale of the target's embedding module, as in Gemma.

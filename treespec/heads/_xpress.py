@@ -7,14 +7,14 @@ time, which gives the scores that those iterations converge to.
 import torch
 from torch import Tensor, nn
 
-from treespec.heads._context import Context
+from treespec.heads._cache import HeadCache
 from treespec.heads._description import Description
 from treespec.heads._dflash import Corrected
 from treespec.heads._growth import Expand, Frontier
-from treespec.heads._head import Text
+from treespec.heads._head import Span
 
 
-class Refiner(nn.Module):
+class RefinerHead(nn.Module):
     def __init__(self, description: Description, rows: int) -> None:
         super().__init__()
         width, rank = description.layer.hidden_size, description.size("refiner_head.down_h.weight")
@@ -50,9 +50,9 @@ class Refiner(nn.Module):
 class XPress(Corrected):
     def build(self, description: Description) -> None:
         super().build(description)
-        self.refiner_head = Refiner(description, self.scratch)
+        self.refiner_head = RefinerHead(description, self.scratch)
 
-    def read(self, text: Text, context: Context) -> Tensor:
+    def read(self, text: Span, context: HeadCache) -> Tensor:
         """Caches the text, and returns its embeddings: a draft needs the token before the root."""
         super().read(text, context)
         tokens = torch.cat([text.first[:, None], text.following[:, :-1]], 1)

@@ -14,10 +14,10 @@ except ModuleNotFoundError as error:
 from treespec.decode import BatchDrafter
 from treespec.decode._request import Request
 from treespec.decode._stats import Stats
+from treespec.engine._engine import Engine
 from treespec.heads._draft_model import ModelDrafter
+from treespec.heads._drafter import load_drafter
 from treespec.hf._enable import disable, enable
-from treespec.hf._engine import Engine
-from treespec.hf._heads import load_drafter
 from treespec.hf._prepack import prepack
 from treespec.training._train import train
 

@@ -9,10 +9,17 @@ from functools import update_wrapper
 from operator import itemgetter
 from typing import Any, TypeVar
 
-from treespec.hf._generate import EndsOnce, Unswitched, keywords_for_trees, tree_decoding
+from treespec.generation._keywords import Unswitched
+from treespec.generation._options import (
+    DRAFTER_OPTIONS,
+    OWN_OPTIONS,
+    check_names,
+    read_options,
+    read_seeds,
+)
+from treespec.heads._drafter import HeadDrafter
+from treespec.hf._generate import EndsOnce, keywords_for_trees, tree_decoding
 from treespec.hf._generate_batch import generate_batch
-from treespec.hf._heads import HeadDrafter
-from treespec.hf._options import DRAFTER_OPTIONS, OWN_OPTIONS, check_names, read_options, read_seeds
 from treespec.targets._records import record_of
 from treespec.targets._wrappers import unwrapped
 from treespec.targets.exactness._refusals import USE_GENERATE, Refusal
@@ -50,8 +57,7 @@ def disable(model: Any) -> None:
     """
     target = _model_to_switch(model)
     vars(target).pop(IS_ON, None)
-    record_of(target).keeper.free()
-    record_of(target).four_bit.free()
+    record_of(target).free()
     for name in SWITCHES:
         if isinstance(current := getattr(target, name, None), _Switch):
             if getattr(current.plain, "__func__", None) is getattr(type(target), name, ...):

@@ -1,13 +1,12 @@
 """The entry points: treespec's `generate`, and `tree_decoding` for ``custom_generate=``."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any, Self
 
 import torch
-from transformers import StoppingCriteriaList, StopStringCriteria
 from transformers.generation.utils import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
 from treespec.core._shape import TreeShape
@@ -17,13 +16,14 @@ from treespec.decode._protocols import BatchDrafter
 from treespec.decode._request import Request
 from treespec.decode._stats import Stats
 from treespec.drafters._protocol import Drafter
-from treespec.hf._call import Call, columns, padded
-from treespec.hf._known_text import read_known_text
-from treespec.hf._options import read_options, read_seeds
-from treespec.hf._rules import Rules, prompts_of
+from treespec.generation._call import Call, columns, padded
+from treespec.generation._keywords import setting, stop_string_criteria
+from treespec.generation._known_text import read_known_text
+from treespec.generation._options import read_options, read_seeds
+from treespec.generation._rules import Rules, prompts_of
 from treespec.targets import _transformers
 from treespec.targets._plain import PlainSteps
-from treespec.targets._wrappers import unwrapped
+from treespec.targets._wrappers import more_compilations, unwrapped
 from treespec.targets.exactness._refusals import check_cache_name, check_call, check_model, refuse
 
 OTHER_LOOP = "transformers does not combine it with another decoding loop"
@@ -60,25 +60,13 @@ def keywords_for_trees(model: Any, given: dict[str, Any]) -> dict[str, Any]:
     """Returns the keywords that make ``model.generate`` call `tree_decoding`."""
     check_model(unwrapped(model))
     for name in ("custom_generate", "assistant_tokenizer", "token_healing"):
-        if _setting(model, given, name):
+        if setting(model, given, name):
             refuse(name, OTHER_LOOP)
-    check_cache_name(_setting(model, given, "cache_implementation"))
+    check_cache_name(setting(model, given, "cache_implementation"))
     options = given | stop_string_criteria(model, given)
     names = "drafter", "assistant_model", "stats", "grammar"
     held = _HeldOptions(*(options.pop(name, None) for name in names))
     return options | {"custom_generate": tree_decoding, "drafter": held}
-
-
-class Unswitched:
-    """Wraps an internal `custom_generate`, so that an enabled model passes the call on
-    unchanged.
-    """
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.__wrapped__ = function  # transformers reads its signature.
-
-    def __call__(self, *inputs: Any, **keywords: Any) -> Any:
-        return self.__wrapped__(*inputs, **keywords)
 
 
 class _Uncopied:
@@ -124,29 +112,6 @@ class EndsOnce(_Uncopied):
         if self._is_open:
             self._is_open = False
             self._streamer.end()
-
-
-def _setting(model: Any, options: dict[str, Any], name: str) -> Any:
-    """Returns a setting from the keywords, else the call's `generation_config`, else the
-    model's.
-    """
-    configs = options.get("generation_config"), model.generation_config
-    values = (getattr(config, name, None) for config in configs)
-    return options.get(name, next((each for each in values if each is not None), None))
-
-
-def stop_string_criteria(model: Any, options: dict[str, Any]) -> dict[str, Any]:
-    """Returns keywords that replace `stop_strings` with the equivalent stopping criterion.
-
-    With any `custom_generate`, transformers drops the tokenizer before it builds that criterion.
-    """
-    strings = _setting(model, options, "stop_strings")
-    if strings is None or options.get("tokenizer") is None:
-        return {}
-    criteria = StoppingCriteriaList(options.get("stopping_criteria") or [])
-    if StopStringCriteria not in map(type, criteria):  # The caller's own takes precedence.
-        criteria.append(StopStringCriteria(options["tokenizer"], strings))
-    return {"stop_strings": None, "stopping_criteria": criteria}
 
 
 def tree_decoding(
@@ -252,17 +217,3 @@ def _drain(call: Call, requests: list[Request], rules: Rules, streamer: Any) -> 
                 ]
                 streamer.put(torch.tensor(column, device="cpu"))
                 streamed += 1
-
-
-def more_compilations(model: Any) -> Any:
-    """Returns a context in which torch may compile a function at least 64 times.
-
-    A compiled `forward` sees more kinds of pass here than the 8 that torch allows by default. Those
-    compilations stay cached and would use up the caller's limit, so for a compiled model the limit
-    stays raised afterwards.
-    """
-    config = torch._dynamo.config
-    limit = max(64, config.cache_size_limit)
-    if hasattr(model.forward, "_torchdynamo_orig_callable"):
-        config.cache_size_limit = limit
-    return config.patch(cache_size_limit=limit)

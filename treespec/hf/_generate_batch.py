@@ -9,9 +9,9 @@ from tqdm import tqdm
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 
 from treespec.decode._request import Request
-from treespec.hf._jobs import settings_in
-from treespec.hf._options import read_seeds
-from treespec.hf._scheduler import Scheduler
+from treespec.engine._engine import Engine
+from treespec.engine._jobs import settings_in
+from treespec.generation._options import read_seeds
 from treespec.targets._models import position_limit
 from treespec.targets.exactness._refusals import USE_GENERATE, Refusal, refuse
 
@@ -49,7 +49,9 @@ def generate_batch(
     seed = options.pop("seed", None)
     seeds = read_seeds(getattr(batching, "seed", None) if seed is None else seed, len(names))
     most = getattr(batching, "max_requests_per_batch", None) or MAX_BATCH
-    engine = Scheduler(model, max(1, min(most, len(names))), None, options, is_streamed=False)
+    engine = Engine(model, max_batch=max(1, min(most, len(names))), **options)
+    engine.weights_may_change = False
+    engine.chunk *= 8  # Nothing is streamed, so full slots matter more than short pauses.
     settings = _settings(model, config, max_new_tokens)
     cache_key = getattr(batching, "allow_block_sharing", True) or None
     outputs = {
@@ -62,16 +64,14 @@ def generate_batch(
             output.status = RequestStatus.FINISHED
             continue
         try:
-            job = engine.read(
-                output.prompt_ids, cache_key, settings | {"seed": seeds and seeds[at] % 2**64}
-            )
+            own_seed = seeds and seeds[at] % 2**64
+            request = engine.add(output.prompt_ids, cache_key=cache_key, seed=own_seed, **settings)
         except Refusal:
             raise
         except ValueError as error:  # The other prompts still get their answers.
             _fail(output, error)
         else:
-            engine.queue([job])
-            running[job.request], output.generated_tokens = output, job.request.tokens
+            running[request], output.generated_tokens = output, request.tokens
     progress = tqdm(total=len(running), disable=not progress_bar, unit="request")
     with progress, closing(engine):
         while engine.busy:

@@ -15,7 +15,7 @@ from treespec.core._topology import Topology
 from treespec.decode._protocols import Integers, Output, Prefill
 from treespec.decode._slots import Slots
 from treespec.heads._drafting import HeadDrafts
-from treespec.heads._trained import Trained
+from treespec.heads._trained import TrainedHead
 
 # The head reads only a text's last READ_TOKENS tokens. When its cache passes MAX_TOKENS rows, it
 # starts again from the last READ_TOKENS. This bounds both its memory and the time for which a new
@@ -25,7 +25,7 @@ SCRATCH_ROWS = 384  # extra cache rows, for a draft or for a step's accepted pat
 
 
 class PooledHead:
-    def __init__(self, head: Trained) -> None:
+    def __init__(self, head: TrainedHead) -> None:
         self.head = head
         # The target's layers whose hidden states the engine concatenates, in this order.
         self.layers = sorted(set(head.state_layers))

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from transformers.cli.serving.utils import ToolCall
 
 from treespec.decode._request import Request
-from treespec.hf._jobs import TooLongToScore
+from treespec.engine._jobs import TooLongToScore
 from treespec.serving._checks import RequestError
 from treespec.serving._choices import Choice, Delta, common_tokens
 from treespec.serving._conversations import Conversations, Transcript
@@ -23,11 +23,11 @@ from treespec.serving._lanes import SMALL_BYTES, Lane
 from treespec.serving._messages import Message, read_arguments, text_part
 from treespec.serving._metrics import Metrics
 from treespec.serving._model import Prepared, ServedModel, logger
+from treespec.serving._model_thread import ModelThread
 from treespec.serving._parsing import AnswerError, Piece
 from treespec.serving._plain import decode_plainly
 from treespec.serving._prompts import Encoder
 from treespec.serving._requests import Query
-from treespec.serving._runner import Runner
 from treespec.serving._trials import unenforceable
 
 SCHEMA_THREADS = 4
@@ -49,8 +49,11 @@ class Service:
 
     def __init__(self, model: ServedModel, conversations: Conversations) -> None:
         self.model, self.conversations = model, conversations
-        self.runner = Runner(model.scheduler, model.max_batch)
-        self.metrics, self.schema_threads = Metrics(self.runner), ThreadPoolExecutor(SCHEMA_THREADS)
+        self.model_thread = ModelThread(model.engine, model.max_batch)
+        self.metrics, self.schema_threads = (
+            Metrics(self.model_thread),
+            ThreadPoolExecutor(SCHEMA_THREADS),
+        )
         self.small_lane = Lane(Encoder(copy.deepcopy(model.processor), model.format))
         self.large_lane = Lane(Encoder(model.processor, model.format))
 
@@ -106,17 +109,17 @@ class Answer:
         service, tasks = self._service, self._prepared.tasks
         if jobs := [each.job for each in tasks if each.job]:
             service.conversations.assign_cache_keys(self._transcript, jobs)
-            service.runner.start(jobs, self._listen)
+            service.model_thread.start(jobs, self._listen)
         else:
             self._decode_plainly(0)
 
     def _decode_plainly(self, index: int) -> None:
         """Queues one choice. The next is queued when it ends, behind other clients' work."""
-        runner, model = self._service.runner, self._service.model.model
+        model_thread, model = self._service.model_thread, self._service.model.model
         for task in self._prepared.tasks[index : index + 1]:
             if task.request.finish_reason is None:
                 given = model, task.request, task.plain_keywords, self._listen
-                future = runner.call(partial(decode_plainly, *given))
+                future = model_thread.call(partial(decode_plainly, *given))
                 future.add_done_callback(lambda _: self._decode_plainly(index + 1))
 
     def prompt(self, index: int) -> str:
@@ -196,7 +199,7 @@ class Answer:
             choice.request.end("abort")
         elif choice.whole.finish_reason:
             service.conversations.remember(self._transcript, job, choice.whole)
-        service.runner.abort(choice.request)
+        service.model_thread.abort(choice.request)
         service.metrics.answers.labels(reason).inc()
         logger.info(
             "treespec: %d tokens in %d passes: %.2f tokens a pass, %.1f tokens a second (%s)",

@@ -52,7 +52,7 @@ def serve(app: FastAPI, service: Service, listener: socket.socket) -> None:
         try:
             server.run([listener])
         finally:
-            service.runner.stop()
+            service.model_thread.stop()
 
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, server.handle_exit)
@@ -60,7 +60,7 @@ def serve(app: FastAPI, service: Service, listener: socket.socket) -> None:
     # stream.
     gc.freeze()
     Thread(target=run_server, daemon=True).start()
-    service.runner.run()
+    service.model_thread.run()
 
 
 def build_app(service: Service, keys: Sequence[str], max_queue: int) -> FastAPI:
@@ -113,7 +113,7 @@ def build_app(service: Service, keys: Sequence[str], max_queue: int) -> FastAPI:
         query = await loop.run_in_executor(readers, read_query, route, body, served)
         reply = FORMATS[route](await stack.enter_async_context(service.answer(query, key, arrival)))
         if query.given.get("stream"):
-            return _Stream(reply.events(), media_type="text/event-stream")
+            return _TimedStream(reply.events(), media_type="text/event-stream")
         return JSONResponse(await reply.whole())
 
     async def transcriptions(
@@ -160,7 +160,7 @@ def build_app(service: Service, keys: Sequence[str], max_queue: int) -> FastAPI:
     return app
 
 
-class _Stream(EventStream):
+class _TimedStream(EventStream):
     """An event stream that ends if a send times out.
 
     Otherwise a client that stops reading would hold its place in the queue for ever.

@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treespec.hf._jobs import Job
-from treespec.hf._prefixes import common_prefix
+from treespec.engine._jobs import Job
+from treespec.engine._prefixes import common_prefix
 from treespec.serving._choices import Delta
 from treespec.serving._messages import Message, read_arguments
 from treespec.serving._requests import Query
 
 
-class _Turn(NamedTuple):
+class _CachedTurn(NamedTuple):
     # The turn's cache key: the index of the API key, and then a serial number for each turn of the
     # chat, up to and including this turn.
     lineage: tuple[int, ...]
@@ -62,7 +62,7 @@ class Conversations:
         any prefix that they have in common.
         """
         self._capacity, self._shares_any_prefix = capacity, shares_any_prefix
-        self._turns: OrderedDict[bytes, _Turn] = OrderedDict()
+        self._turns: OrderedDict[bytes, _CachedTurn] = OrderedDict()
         self._numbers = count()
 
     def assign_cache_keys(self, transcript: Transcript, jobs: list[Job]) -> None:
@@ -86,7 +86,7 @@ class Conversations:
         if job.may_reuse is not None and isinstance(job.cache_key, tuple):
             digest = transcript.with_answer(answer)
             self._turns.pop(digest, None)
-            self._turns[digest] = _Turn(
+            self._turns[digest] = _CachedTurn(
                 job.cache_key, job.text(), len(job.prompt), answer.reasoning
             )
             if len(self._turns) > self._capacity:

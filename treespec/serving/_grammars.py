@@ -18,7 +18,7 @@ from treespec.serving._trials import Trials, unenforceable
 ANY_TEXT = r"/(.|\n)*/"
 
 
-class Grammars:
+class GrammarCompiler:
     def __init__(
         self, tokenizer: Any, vocabulary: int, end_tokens: list[int], form: Format
     ) -> None:

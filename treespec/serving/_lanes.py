@@ -8,8 +8,8 @@ from itertools import count
 from queue import PriorityQueue
 from typing import TypeVar
 
+from treespec.serving._model_thread import settle
 from treespec.serving._prompts import Encoder
-from treespec.serving._runner import settle
 
 T = TypeVar("T")
 SMALL_BYTES = 2**14  # A request with no more text than this, and no media, has a lane of its own.

@@ -7,7 +7,7 @@ from transformers.cli.serving.model_manager import ModelLoader
 
 from treespec import drafters, hf
 from treespec.heads._checkpoint import Checkpoint
-from treespec.hf._heads import table_for
+from treespec.heads._drafter import table_for
 
 
 def load(

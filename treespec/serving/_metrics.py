@@ -4,11 +4,11 @@ from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from treespec.serving._runner import Runner
+from treespec.serving._model_thread import ModelThread
 
 
 class Metrics:
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, model_thread: ModelThread) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
 
@@ -36,4 +36,4 @@ class Metrics:
             ("running", "Choices being decoded"),
         ):
             gauge = Gauge(f"treespec_requests_{name}", about, registry=registry)
-            gauge.set_function(partial(getattr, runner, name))
+            gauge.set_function(partial(getattr, model_thread, name))

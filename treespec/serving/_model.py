@@ -12,16 +12,16 @@ from transformers import LogitsProcessor
 
 from treespec import hf
 from treespec.decode._request import Request
-from treespec.hf._jobs import Job
-from treespec.hf._scheduler import Scheduler
+from treespec.engine._engine import Engine
+from treespec.engine._jobs import Job
 from treespec.serving._checks import RequestError
 from treespec.serving._formats import format_of
-from treespec.serving._grammars import Grammars
+from treespec.serving._grammars import GrammarCompiler
 from treespec.serving._parsing import Parser, RequiredCall, TextParser, chat_parser
 from treespec.serving._plain import plain_requests
 from treespec.serving._prompts import (
+    EncodedPrompt,
     Encoder,
-    Prompt,
     chat_templates,
     media_kinds,
     template_names,
@@ -40,7 +40,7 @@ MAX_SCORES = 2**19  # log-probabilities of prompts' tokens and their alternative
 class Task:
     """One choice that is ready to be decoded."""
 
-    prompt: Prompt
+    prompt: EncodedPrompt
     request: Request
     parser: Parser
     job: Job | None  # None if the engine cannot run the model
@@ -88,35 +88,34 @@ class ServedModel:
         turn_ends = self.tokenizer.eos_token, *self.format.ends
         others = [at for at, text in self.added_tokens.items() if text in turn_ends]
         self.turn_ends = [*dict.fromkeys(self.end_tokens + others)]
-        self.grammars = Grammars(self.tokenizer, vocabulary, self.turn_ends, self.format)
-        self.scheduler: Scheduler | None = None
+        self.grammars = GrammarCompiler(self.tokenizer, vocabulary, self.turn_ends, self.format)
+        self.engine: Engine | None = None
         try:
             if not model.config.is_encoder_decoder:
-                self.scheduler = self._warm_up(
-                    Scheduler(model, max_batch, context, {"drafter": drafter})
-                )
+                engine = Engine(model, max_batch=max_batch, max_length=context, drafter=drafter)
+                engine.weights_may_change = False
+                self.engine = self._warm_up(engine)
         except Refusal as refusal:
             logger.warning("treespec: requests are decoded plainly, one at a time, as %s", refusal)
 
-    def _warm_up(self, scheduler: Scheduler) -> Scheduler:
-        """Decodes a short request at start-up, and returns the scheduler.
+    def _warm_up(self, engine: Engine) -> Engine:
+        """Decodes a short request at start-up, and returns the engine.
 
         The first request determines which decoding method is exact for the model. If the model
         cannot run at all, the error is raised here and not in a client's request.
         """
-        job = scheduler.read([0], None, {"max_new_tokens": 2, "tokenizer": self.tokenizer})
-        scheduler.queue([job])
-        while scheduler.busy:
-            scheduler.step()
-        if job.request.error is not None:
-            raise job.request.error
-        return scheduler
+        request = engine.add([0], max_new_tokens=2, tokenizer=self.tokenizer)
+        while engine.busy:
+            engine.step()
+        if request.error is not None:
+            raise request.error
+        return engine
 
     def ends_of(self, query: Query) -> list[int]:
         """Returns the tokens that end the query's answers, unless it has `ignore_eos`."""
         return self.end_tokens if query.texts else self.turn_ends
 
-    def encode(self, query: Query, encoder: Encoder) -> list[Prompt]:
+    def encode(self, query: Query, encoder: Encoder) -> list[EncodedPrompt]:
         prompts, context = encoder.encode(query), self.served.context
         for length in (len(each.ids) for each in prompts):
             if not 0 < length < context:
@@ -130,7 +129,7 @@ class ServedModel:
         return prompts
 
     def prepare(
-        self, query: Query, prompts: list[Prompt], grammar: Any, encoder: Encoder
+        self, query: Query, prompts: list[EncodedPrompt], grammar: Any, encoder: Encoder
     ) -> Prepared:
         """Builds each choice's request and parser."""
         predicted, context = query.given.get("prediction", ""), self.served.context
@@ -142,18 +141,18 @@ class ServedModel:
         return Prepared(sum(len(each.ids) for each in prompts), prediction, tasks)
 
     def _tasks(
-        self, query: Query, prompt: Prompt, known_text: dict[str, Any], encoder: Encoder
+        self, query: Query, prompt: EncodedPrompt, known_text: dict[str, Any], encoder: Encoder
     ) -> list[Task]:
         keywords = self._settings(query, len(prompt.ids)) | {"tokenizer": encoder.tokenizer}
         for name, value in prompt.inputs.items():
             keywords[name] = value.to(self.model.device) if isinstance(value, Tensor) else value
         prompt.inputs = {}  # The engine frees media after the prefill.
         first, *others = generators = self._generators(query)
-        if self.scheduler is None:
+        if self.engine is None:
             requests = plain_requests(query, prompt.ids, keywords, generators)
             return [Task(prompt, e, self._parser(query, prompt), None, keywords) for e in requests]
         first_choice = {"generator": first, "logprobs": query.logprobs}
-        job = self.scheduler.read(prompt.ids, None, keywords | known_text | first_choice)
+        job = self.engine.read(prompt.ids, None, keywords | known_text | first_choice)
         if query.scores_prompts:
             job.score_prompt()
         jobs = [job, *(job.another_choice(each, **known_text) for each in others)]
@@ -180,7 +179,7 @@ class ServedModel:
             settings["logits_processor"] = [Penalties(prompt_tokens, *penalties)]
         return settings | {"num_return_sequences": 1}
 
-    def _parser(self, query: Query, prompt: Prompt) -> Parser:
+    def _parser(self, query: Query, prompt: EncodedPrompt) -> Parser:
         if query.texts:
             continued = () if self.model.config.is_encoder_decoder else prompt.ids
             return TextParser(self.tokenizer, continued)

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from treespec.decode._request import Request, Sampling
 from treespec.serving._checks import RequestError
+from treespec.serving._model_thread import Listener
 from treespec.serving._requests import Query
-from treespec.serving._runner import Listener
 
 
 def plain_requests(

@@ -23,7 +23,7 @@ from treespec.serving._schemas import Tool
 
 
 @dataclass
-class Prompt:
+class EncodedPrompt:
     ids: list[int]
     inputs: dict[str, Any] = field(default_factory=dict)  # the model's other inputs
     text: str = ""  # of a text completion
@@ -80,7 +80,7 @@ class Encoder:
         self.processor, self.tokenizer, self._format = processor, tokenizer_of(processor), form
         self._control = ControlTokens(self.tokenizer, chat_templates(processor), form)
 
-    def encode(self, query: Query) -> list[Prompt]:
+    def encode(self, query: Query) -> list[EncodedPrompt]:
         if query.texts:
             return [*map(self._text, query.texts)]
         try:
@@ -91,10 +91,12 @@ class Encoder:
             problem = f"could not be turned into a prompt: {error!r}"
             raise RequestError(query.prompt_field, problem) from error
 
-    def _text(self, text: str | list[int]) -> Prompt:
+    def _text(self, text: str | list[int]) -> EncodedPrompt:
         if isinstance(text, str):
             return _prompt(self.tokenizer(text, return_tensors="pt"), text)
-        return Prompt(text, text=self.tokenizer.decode(text, clean_up_tokenization_spaces=False))
+        return EncodedPrompt(
+            text, text=self.tokenizer.decode(text, clean_up_tokenization_spaces=False)
+        )
 
     def _chat(self, query: Query) -> Any:
         control = self._control
@@ -172,9 +174,9 @@ class Encoder:
             raise ValueError(f"has {seconds:.0f} seconds of sound, more than this model can hear")
 
 
-def _prompt(inputs: Any, text: str = "") -> Prompt:
+def _prompt(inputs: Any, text: str = "") -> EncodedPrompt:
     others = dict(inputs)
-    return Prompt(others.pop("input_ids")[0].tolist(), others, text)
+    return EncodedPrompt(others.pop("input_ids")[0].tolist(), others, text)
 
 
 def _without_field(given: dict[str, Any]) -> dict[str, Any]:

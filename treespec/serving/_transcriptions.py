@@ -52,7 +52,7 @@ async def transcribe(service: Service, form: dict[str, Any]) -> Response:
 
     text = ""
     while (inputs := await service.large_lane.run(size, next_inputs)) is not None:
-        tokens = await asyncio.wrap_future(service.runner.call(partial(generate, inputs)))
+        tokens = await asyncio.wrap_future(service.model_thread.call(partial(generate, inputs)))
         new = service.model.tokenizer.decode(tokens[0], skip_special_tokens=True)
         # Whisper writes a space before its first word, if its language has spaces. Others do not.
         is_joined = text and new[:1].isascii() and new[:1].strip()

@@ -116,11 +116,14 @@ cdef class Planner:
             return 0
         draft.is_open, draft.tokens = True, self.size.tokens
         draft.time, draft.added = self.size.time - passes * each, self.size.tokens - without
-        draft.usual = passes * each
-        draft.spent = perf_counter() - began if sizing.is_timed else draft.usual
-        if refiner.is_steady:  # A stall counts for little.
-            each += (min(draft.spent / passes, 1.5 * each) - each) / 4
+        draft.spent = perf_counter() - began if sizing.is_timed else passes * each
+        if refiner.is_steady:
+            if balance.pass_cost:  # A stall counts for little.
+                each += (min(draft.spent / passes, 1.5 * each) - each) / 4
+            else:
+                each = min(draft.spent / passes, self.plain)
             balance.pass_cost = each / self.plain
+        draft.usual = passes * each
         return 0
 
     cdef int grow(self, double drafting, bint may_draft) except -1:

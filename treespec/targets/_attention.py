@@ -20,7 +20,7 @@ from treespec.decode._protocols import Booleans, Integers
 from treespec.decode._rows import Rows
 from treespec.ops._backends import attend
 from treespec.ops._layout import Layout, Scoring
-from treespec.targets._kv import Buffers, KeyValues, LayerGroup
+from treespec.targets._kv import KeyValues, LayerBuffers, LayerGroup
 from treespec.targets._transformers import attention_name, with_attention
 from treespec.targets._twin import Change
 from treespec.targets.recurrent._passes import select_state
@@ -86,7 +86,7 @@ class Attention(Cache):
         """For each layer group, the buffer index at which this pass's keys and values go."""
         return [group.places(self._rows, self._first) for group in self.groups]
 
-    def write(self, layer: int, keys: Tensor, values: Tensor) -> Buffers:
+    def write(self, layer: int, keys: Tensor, values: Tensor) -> LayerBuffers:
         group, index = self.members[layer]
         buffers = self.groups[group].layers[index]
         for buffer, states in (buffers.keys, keys), (buffers.values, values):
@@ -196,11 +196,11 @@ class _PlaceholderLayer(DynamicLayer):
         self.is_initialized, self.is_sliding = True, window is not None
 
 
-class _Thread(local):
+class _CurrentAttention(local):
     attend: Attend | None = None
 
 
-_thread = _Thread()
+_thread = _CurrentAttention()
 
 
 @contextmanager

@@ -9,12 +9,12 @@ from torch.nn.modules import module as torch_module
 
 from treespec.targets import _transformers
 from treespec.targets._models import device_of
-from treespec.targets._verdict import verdict_on
+from treespec.targets._verdict import Verdict, verdict_on
 
 SCALARS = bool, int, float, str
 
 
-def fingerprint(model: Any) -> Hashable:
+def fingerprint(model: Any, verdict: Verdict | None = None) -> Hashable:
     """Returns a key for everything that decides which kernels a pass runs, on which addresses.
 
     It covers the model's modules, their code, settings and hooks, the active adapters, and each
@@ -23,7 +23,7 @@ def fingerprint(model: Any) -> Hashable:
     kind = device_of(model).type if hasattr(model, "device") else "cpu"
     parts: list[Any] = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)]
     parts += *torch_module._global_forward_pre_hooks, None, *torch_module._global_forward_hooks
-    parts += settings_of(model), verdict_on(model).key
+    parts += settings_of(model), (verdict or verdict_on(model)).key
     for module in model.modules():
         attributes = vars(module)
         hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()

@@ -36,7 +36,7 @@ IDLE_BYTES = 2**24  # A group keeps this much beyond twice its need, as shrinkin
 Pair = tuple[Tensor, Tensor]  # keys and values
 
 
-class Buffers(NamedTuple):
+class LayerBuffers(NamedTuple):
     """One layer's keys and values, each ``[B, KV, capacity, D]``."""
 
     keys: Tensor
@@ -72,10 +72,8 @@ class LayerGroup:
         self._token_bytes = batch * sum(
             each.shape[1] * each.shape[3] * each.itemsize for pair in samples for each in pair
         )
-        self.layers = [
-            Buffers(*(t.new_empty(batch, t.shape[1], 0, t.shape[3]) for t in pair), self.origins)  # type: ignore[call-arg, arg-type]
-            for pair in samples
-        ]
+        empty = ([t.new_empty(batch, t.shape[1], 0, t.shape[3]) for t in pair] for pair in samples)
+        self.layers = [LayerBuffers(keys, values, self.origins) for keys, values in empty]
         self._is_padding = np.zeros((batch, 0), bool)  # [B, capacity]
         self._left_padding = np.zeros(batch, np.int64)  # Chunks count from the first real token.
 
@@ -149,7 +147,7 @@ class LayerGroup:
             self._written = held
         for index, layer in enumerate(self.layers):
             keys, values = (each[:, :, : held.max()] for each in layer[:2])
-            self.layers[index] = Buffers(keys, values, self.origins)
+            self.layers[index] = LayerBuffers(keys, values, self.origins)
             self._grow(index)
         self._upload_bounds()
 
@@ -246,7 +244,7 @@ class LayerGroup:
 
         def write() -> None:
             keys, values = layer.keys.copy_(moved[0]), layer.values.copy_(moved[1])
-            self.layers[index] = Buffers(keys, values, origins)
+            self.layers[index] = LayerBuffers(keys, values, origins)
 
         try:
             write()

@@ -1,5 +1,6 @@
-"""What is remembered of a model from one call to the next."""
+"""The one object that owns all that is kept of a model from one call to the next."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,6 +13,8 @@ from treespec.targets.cpu._kept_copy import KeptCopy
 
 @dataclass
 class Record:
+    # The model's device and dtype. With others, nothing below holds any longer.
+    key: Hashable
     # The measured costs of steps, keyed by (whether steps are graphs, the method's name). Keeping
     # them means that only the first call has to explore tree sizes.
     curves: dict[tuple[bool, str], MeasuredCurve] = field(default_factory=dict)
@@ -32,9 +35,20 @@ class Record:
     # The 4-bit copy by which the model drafts for itself on a CPU.
     four_bit: KeptCopy = field(default_factory=KeptCopy)
 
+    def free(self) -> None:
+        """Gives up the memory, and keeps what was learned."""
+        self.keeper.free()
+        self.four_bit.free()
+
 
 _records: WeakKeyDictionary[Any, Record] = WeakKeyDictionary()
 
 
 def record_of(model: Any) -> Record:
-    return _records.setdefault(model, Record())
+    key, record = (model.device, model.dtype), _records.get(model)
+    if record is None:
+        return _records.setdefault(model, Record(key))
+    if record.key != key:
+        record.free()
+        record = _records[model] = Record(key)
+    return record

@@ -1,7 +1,7 @@
 """The shortcuts that one call may take through a model, given the `Verdict` on its code."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cache, cached_property
 from typing import Any
@@ -11,6 +11,7 @@ from torch import nn
 from treespec.cpu import _kernels
 from treespec.targets import _transformers
 from treespec.targets._attention import with_tree_attention
+from treespec.targets._fingerprint import fingerprint
 from treespec.targets._fused import fused_norm, fused_rotation
 from treespec.targets._hooks import has_hooks, users_hooks
 from treespec.targets._models import is_compiled
@@ -27,6 +28,11 @@ class Shortcuts:
         on_cpu = _kernels.is_available() and any(each.is_cpu for each in model.parameters())
         self.has_operations = on_cpu and self.verdict.spares_torch and not self.is_compiled
         self._is_stock_on_cpu = self.has_operations and self.verdict.is_stock
+
+    @cached_property
+    def fingerprint(self) -> Hashable:
+        """Graphs, cached prefixes and an engine's batch serve only calls with an equal one."""
+        return fingerprint(self.model, self.verdict)
 
     @cached_property
     def cpu_model(self) -> CpuModel | None:

@@ -1,29 +1,15 @@
 """Measures a drafter by decoding prompts that it was not trained on."""
 
+from contextlib import closing
 from math import inf
 from time import monotonic
 from typing import Any
 
-import torch
-
 from treespec.decode._stats import Stats
-from treespec.hf._generate import generate
-from treespec.targets._models import device_of, position_limit
+from treespec.engine._engine import Engine
 from treespec.training._writing import GREEDY, ONE_TEXT
 
 NODES, NEW_TOKENS, MIN_TOKENS = 15, 128, 12
-
-
-class _Deadline:
-    """A stopping criterion with a time limit. It lets even a slow model write `MIN_TOKENS`."""
-
-    def __init__(self, seconds: float) -> None:
-        self._end, self._tokens = monotonic() + seconds, 0
-
-    def __call__(self, input_ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-        self._tokens += 1
-        is_over = self._tokens >= MIN_TOKENS and monotonic() > self._end
-        return input_ids.new_full([len(input_ids)], is_over, dtype=torch.bool)
 
 
 def tokens_per_pass(model: Any, drafter: Any, prompts: list[list[int]], seconds: float) -> float:
@@ -46,20 +32,29 @@ def _decode(
     All sets write the same number of tokens, since an answer gets easier to guess as it goes on.
     """
     runs, end = [Stats() for _ in option_sets], monotonic() + seconds
+    # A first call may compile kernels, capture graphs or make the 4-bit copy.
+    for options in option_sets if prompts else ():
+        _answer(model, options, prompts[0], NEW_TOKENS, 0)
     for prompt in prompts:
-        ids = torch.tensor([prompt], device=device_of(model))
-        settings: dict[str, Any] = GREEDY | ONE_TEXT | {"attention_mask": torch.ones_like(ids)}
-        settings["max_new_tokens"] = min(NEW_TOKENS, position_limit(model) - len(prompt))
-        # A first call may compile kernels, capture graphs or make the 4-bit copy.
-        for options in option_sets if prompt is prompts[0] else ():
-            generate(model, ids, **settings, **options, stopping_criteria=[_Deadline(0)])
-        start, criteria = monotonic(), [_Deadline(seconds / len(option_sets))]
+        start, tokens, share = monotonic(), NEW_TOKENS, seconds / len(option_sets)
         for options, stats in zip(option_sets, runs, strict=True):
-            text = generate(
-                model, ids, **settings, **options, stopping_criteria=criteria, stats=stats
-            )
-            settings["max_new_tokens"], criteria = text.shape[1] - len(prompt), [_Deadline(inf)]
+            tokens = len(_answer(model, options | {"stats": stats}, prompt, tokens, share))
+            share = inf
         # Stop if another prompt that takes as long as this one would overrun the time.
         if 2 * monotonic() - start > end:
             break
     return runs
+
+
+def _answer(
+    model: Any, options: dict[str, Any], prompt: list[int], tokens: int, seconds: float
+) -> list[int]:
+    """Writes for about `seconds`, but lets even a slow model write `MIN_TOKENS`."""
+    end, settings = monotonic() + seconds, GREEDY | ONE_TEXT | {"max_new_tokens": tokens}
+    with closing(Engine(model, max_batch=1, **options)) as engine:
+        request = engine.add(prompt, cache_key=None, **settings)
+        while engine.busy and (len(request.tokens) < MIN_TOKENS or monotonic() < end):
+            engine.step()
+    if request.error is not None:
+        raise request.error
+    return request.tokens

@@ -24,7 +24,7 @@ Describe {}|What do you think of {}|I have a question about {}|Who was the first
 Messages = list[dict[str, str]]
 
 
-class Prompt(NamedTuple):
+class GivenChat(NamedTuple):
     chat: Messages  # It ends with the user's message.
     later_turns: Sequence[str] = ()
 
@@ -38,18 +38,18 @@ class Turn(NamedTuple):
 Script = Generator[Turn, list[int], None]
 
 
-def read_prompts(given: Iterable[Any]) -> list[Prompt]:
+def read_prompts(given: Iterable[Any]) -> list[GivenChat]:
     if isinstance(given, str | bytes | dict) or not isinstance(given, Iterable):
         raise TypeError(f"prompts must be a list of texts or of chats, got {given!r:.60}")
     prompts = []
     for at, each in enumerate(given):
         chat = [{"role": "user", "content": each}] if isinstance(each, str) else each
-        if not (isinstance(each, Prompt) or _is_chat(chat)):
+        if not (isinstance(each, GivenChat) or _is_chat(chat)):
             raise TypeError(
                 f"prompts[{at}] must be a text, or a list of messages with a role and a text as "
                 f"their content, got {each!r:.60}"
             )
-        prompts.append(each if isinstance(each, Prompt) else Prompt(chat))
+        prompts.append(each if isinstance(each, GivenChat) else GivenChat(chat))
     if not prompts:
         raise ValueError("prompts must not be empty; with None, the model writes its own")
     return prompts
@@ -67,7 +67,7 @@ def _is_chat(value: Any) -> bool:
 
 
 class Questions:
-    def __init__(self, tokenizer: Any, prompts: list[Prompt] | None, limit: int) -> None:
+    def __init__(self, tokenizer: Any, prompts: list[GivenChat] | None, limit: int) -> None:
         """`limit` is the longest prompt, in tokens, that leaves the model room for an answer."""
         self._tokenizer, self._limit = tokenizer, min(limit, LONGEST_PROMPT)
         self._rng, self._prompts = random.Random(), prompts or []
@@ -93,7 +93,7 @@ class Questions:
         """
         prompts = random.Random(0).sample(self._prompts, len(self._prompts))
         taken = min(held_out, len(prompts) // 8)
-        first = [self._script_for(Prompt(each.chat)) for each in prompts[:taken]]
+        first = [self._script_for(GivenChat(each.chat)) for each in prompts[:taken]]
         return first or [self._invented_script() for _ in range(held_out)], self._endless(
             prompts[taken:]
         )
@@ -108,12 +108,12 @@ class Questions:
         encoded = (self._encode([{"role": "user", "content": each}]) for each in texts)
         return [] if self._prompts else list(filter(self._fits, encoded))
 
-    def _endless(self, prompts: list[Prompt]) -> Iterator[Script]:
+    def _endless(self, prompts: list[GivenChat]) -> Iterator[Script]:
         for _ in count():
             self._rng.shuffle(prompts)
             yield from map(self._script_for, prompts) if prompts else [self._invented_script()]
 
-    def _script_for(self, prompt: Prompt) -> Script:
+    def _script_for(self, prompt: GivenChat) -> Script:
         chat = list(prompt.chat)
         for later in (*prompt.later_turns, ""):
             if not self._fits(ids := self._encode(chat)):

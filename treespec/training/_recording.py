@@ -19,7 +19,7 @@ TOP = 12  # how many logits are kept for each token
 
 
 @dataclass
-class _Record:
+class _Recorded:
     """What was recorded for one request. Each list gains a tensor of one or more rows each pass."""
 
     states: list[Tensor]
@@ -32,7 +32,7 @@ class Recorder(DraftsMaker):
 
     def __init__(self, layers: tuple[int, ...]) -> None:
         self.layers = layers
-        self.records: dict[Request, _Record] = {}
+        self.records: dict[Request, _Recorded] = {}
 
     def drafts(self, slots: Slots) -> Drafts:
         return _Recording(self, slots)
@@ -62,7 +62,7 @@ class _Recording(Drafts):
         self._recorder = recorder
         # Each slot's record. It outlives its request, because a later request that reuses the
         # slot's prefix needs the hidden states of that prefix.
-        self._records: dict[int, _Record] = {}
+        self._records: dict[int, _Recorded] = {}
 
     def add(self, indices: slice, requests: list[Request], prefill: Prefill) -> None:
         (request,), states = requests, []
@@ -75,7 +75,7 @@ class _Recording(Drafts):
             shape = len(self.slots), states[0].shape[1]
             self._roots = self.workspace.buffer("recorded", shape, torch.bfloat16)
         tokens, logits = _top_logits(prefill.output.logits[0])
-        record = _Record(states, [tokens], [logits])
+        record = _Recorded(states, [tokens], [logits])
         self._records[request.slot] = self._recorder.records[request] = record
 
     def memory(self, indices: slice) -> Any:

@@ -1,4 +1,9 @@
-"""The head that is being trained: creating it, loading an existing one, and exporting it."""
+"""The head that is being trained: creating it, loading an existing one, and exporting it.
+
+It is one Llama layer of the target's width. It reads the hidden states at a half and at three
+quarters of the target's depth, and before its last layer. Its LM head is a frozen copy of the
+target's rows for the commonest quarter of the vocabulary, between 4,096 and 32,768 tokens.
+"""
 
 import os
 import re

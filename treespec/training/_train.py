@@ -12,7 +12,7 @@ import torch
 from tqdm import tqdm
 
 from treespec.drafters._storage import check_tokenizer
-from treespec.hf._heads import load_drafter
+from treespec.heads._drafter import load_drafter
 from treespec.targets._models import device_of
 from treespec.targets._records import record_of
 from treespec.targets._wrappers import unwrapped
@@ -21,7 +21,7 @@ from treespec.training import _measuring
 from treespec.training._chats import Chat, Chats
 from treespec.training._fitting import Fitter, loss_on
 from treespec.training._folder import Folder, opened
-from treespec.training._questions import Prompt, read_prompts
+from treespec.training._questions import GivenChat, read_prompts
 from treespec.training._student import Student
 from treespec.training._table import primed_drafter
 from treespec.training._writing import Writer
@@ -88,7 +88,7 @@ def train(
             if head
             else None
         )
-        run = _Run(model, tokenizer, drafter_folder, asked, student, start, 60 * minutes)
+        run = _Training(model, tokenizer, drafter_folder, asked, student, start, 60 * minutes)
         try:
             return run.run_rounds()
         except KeyboardInterrupt:
@@ -102,13 +102,13 @@ def train(
             record_of(unwrapped(model)).cached_head = None
 
 
-class _Run:
+class _Training:
     def __init__(
         self,
         model: Any,
         tokenizer: Any,
         folder: Folder,
-        prompts: list[Prompt] | None,
+        prompts: list[GivenChat] | None,
         student: Student | None,
         start: float,
         seconds: float,

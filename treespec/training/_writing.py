@@ -8,10 +8,10 @@ import torch
 
 from treespec.decode._request import Request
 from treespec.decode._stats import Stats
-from treespec.hf._scheduler import Scheduler
+from treespec.engine._engine import Engine
 from treespec.targets._models import device_of, position_limit, text_config
 from treespec.training._chats import Chats
-from treespec.training._questions import LONGEST_QUESTION, Prompt, Questions, Script, Turn
+from treespec.training._questions import LONGEST_QUESTION, GivenChat, Questions, Script, Turn
 from treespec.training._recording import Recorder
 
 LONGEST_ANSWER, HELD_OUT_CHATS = 256, 20
@@ -35,7 +35,7 @@ class Writer:
         self,
         model: Any,
         tokenizer: Any,
-        prompts: list[Prompt] | None,
+        prompts: list[GivenChat] | None,
         layers: tuple[int, ...],
         chats: Chats,
         held_out: Chats,
@@ -54,8 +54,10 @@ class Writer:
         pairs = (((each, True), (next(others), False)) for each in first)
         self._scripts = chain(chain.from_iterable(pairs), zip(others, repeat(False)))
         self._recorder, self._stats = Recorder(layers), Stats()
-        options = {"drafter": self._recorder, "nodes": 0, "stats": self._stats}
-        self._engine = Scheduler(model, self._batch, None, options)
+        self._engine = Engine(
+            model, max_batch=self._batch, drafter=self._recorder, nodes=0, stats=self._stats
+        )
+        self._engine.weights_may_change = False
         self._running: dict[Request, _Running] = {}
 
     def step(self) -> None:
@@ -115,9 +117,8 @@ class Writer:
         if turn.is_answer:
             settings = (GREEDY if is_held_out else ANSWER) | {"max_new_tokens": LONGEST_ANSWER}
         settings |= ONE_TEXT | {"seed": self._rng.getrandbits(63)}
-        job = self._engine.read(turn.ids, "all", settings)
-        self._engine.queue([job])
-        self._running[job.request] = _Running(script, turn, is_held_out)
+        request = self._engine.add(turn.ids, cache_key="all", **settings)
+        self._running[request] = _Running(script, turn, is_held_out)
 
 
 def _batch_size(model: Any, longest: int) -> int:

@@ -1,4 +1,7 @@
 /* Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011), and how draws are keyed.
+ * accept_sampled counts by the position of the drawn token. Rejection sampling also draws for rows
+ * deeper than the one where it stops, and the next step must not reuse those numbers. So it counts
+ * by the position of the root, the row and the purpose.
  * The text for a seed depends on every line here, so none may change. */
 #ifndef TREESPEC_RANDOM_H
 #define TREESPEC_RANDOM_H

@@ -19,7 +19,7 @@ from treespec.cli._bench._prompts import Prompt
 from treespec.cli._bench._report import PLAIN, Run
 from treespec.cli._models import encode
 from treespec.core._shape import TreeShape
-from treespec.hf._heads import HeadDrafter, named_drafter
+from treespec.heads._drafter import HeadDrafter, named_drafter
 
 # The fastest of five settings on the built-in prompts.
 LOOKUP = {"prompt_lookup_num_tokens": 11, "max_matching_ngram_size": 3}

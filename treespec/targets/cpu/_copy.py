@@ -1,4 +1,8 @@
-"""A model's matrices in 4 bits, with which its own pass guesses what the real weights will say."""
+"""A model's matrices in 4 bits, with which its own pass guesses what the real weights will say.
+
+Each 32 weights of a column share a step and a zero in 16 bits, so a weight takes 4.5 bits. Inputs
+are rounded to 8 bits in groups of 32.
+"""
 
 import numpy as np
 

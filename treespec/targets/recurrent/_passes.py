@@ -56,11 +56,11 @@ def _in_float32(device_type: str) -> Any:
     return torch.autocast(device_type, enabled=False) if is_mixed else nullcontext()
 
 
-class _Thread(local):
+class _CurrentPass(local):
     current: RecurrentPass | None = None
 
 
-_thread = _Thread()
+_thread = _CurrentPass()
 
 
 def select_state(layer: int, index: int) -> None:

@@ -20,8 +20,8 @@ from treespec.decode._request import Request
 from treespec.decode._slots import Slots
 from treespec.decode._stats import Stopwatch
 from treespec.drafters._drafters import SuffixLookup
-from treespec.heads._memory import recall, remember
-from treespec.hf._batches import (
+from treespec.generation._options import Options
+from treespec.generation._parts import (
     drafters_for,
     eager_workspace,
     is_timed,
@@ -29,8 +29,8 @@ from treespec.hf._batches import (
     sizing_for,
     workspace_for,
 )
-from treespec.hf._heads import HeadDrafter
-from treespec.hf._options import Options
+from treespec.heads._drafter import HeadDrafter
+from treespec.heads._memory import recall, remember
 from treespec.targets import _transformers
 from treespec.targets._attention import TreeAttention
 from treespec.targets._chain import ChainTarget
@@ -149,7 +149,7 @@ class Call:
         model, options, method = self.model, self.options, self.phase.method
         if inputs is not None and self.phase.is_all_trees:
             setup: Any = inputs.kind and (inputs.kind, size, method.attention, *self.steps.layers)
-            workspace = stack.enter_context(workspace_for(model, options, setup))
+            workspace = stack.enter_context(workspace_for(self.steps.shortcuts, options, setup))
         else:
             workspace = eager_workspace(model)
             if options.cuda_graph:

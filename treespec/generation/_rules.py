@@ -10,7 +10,7 @@ from torch import Tensor
 
 from treespec.decode._drafts import real_tokens
 from treespec.decode._request import Group, Request, Rule, Sampling
-from treespec.hf._known_text import KnownText
+from treespec.generation._known_text import KnownText
 from treespec.targets._plain import PlainSteps
 from treespec.targets._stock import is_unchanged
 from treespec.targets._transformers import pad_token

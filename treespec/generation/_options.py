@@ -14,16 +14,16 @@ from treespec.decode._drafts import DraftsMaker, is_batch_drafter
 from treespec.decode._stats import Stats
 from treespec.drafters._drafters import Merged, as_topology
 from treespec.drafters._protocol import Drafter
+from treespec.generation._ranks import Ranks
 from treespec.heads._draft_model import ModelDrafter
-from treespec.heads._self_drafts import NamedLookup
-from treespec.hf._heads import (
+from treespec.heads._drafter import (
     NAMED_LOOKUPS,
     HeadDrafter,
     assistant_drafter,
     load_drafter,
     named_drafter,
 )
-from treespec.hf._ranks import Ranks
+from treespec.heads._self_drafts import NamedLookup
 
 DRAFTER_OPTIONS = "drafter", "assistant_model", "shape"
 OWN_OPTIONS = (

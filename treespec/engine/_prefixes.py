@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from treespec.decode._protocols import Integers
-from treespec.hf._jobs import Job
+from treespec.engine._jobs import Job
 from treespec.targets._cache import Loan
 
 

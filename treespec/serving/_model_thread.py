@@ -7,8 +7,8 @@ from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from treespec.decode._request import Request
-from treespec.hf._jobs import Job
-from treespec.hf._scheduler import Scheduler
+from treespec.engine._engine import Engine
+from treespec.engine._jobs import Job
 
 T = TypeVar("T")
 Listener = Callable[[Request], None]
@@ -23,10 +23,10 @@ def settle(future: Future[T], function: Callable[[], T]) -> None:
         future.set_exception(error)
 
 
-class Runner:
-    def __init__(self, scheduler: Scheduler | None, max_batch: int) -> None:
-        """`scheduler` is None if the engine cannot run the model. All work then uses `call`."""
-        self.scheduler = scheduler
+class ModelThread:
+    def __init__(self, engine: Engine | None, max_batch: int) -> None:
+        """`engine` is None if the engine cannot run the model. All work then uses `call`."""
+        self.engine = engine
         # One client's choices leave a quarter of the slots, and at least one, to other clients.
         self._share = max(1, max_batch - max(1, max_batch // 4))
         self._inbox: SimpleQueue[Callable[[], Any] | None] = SimpleQueue()
@@ -70,8 +70,8 @@ class Runner:
             if self._backlogs.get(request, {}).pop(request, None):
                 del self._listeners[request], self._backlogs[request]
                 self._held_back -= 1
-            elif self.scheduler is not None and request in self._listeners:
-                self.scheduler.abort(request)
+            elif self.engine is not None and request in self._listeners:
+                self.engine.abort(request)
 
         self._inbox.put(abort)
 
@@ -86,22 +86,22 @@ class Runner:
 
     @property
     def waiting(self) -> int:
-        return self.scheduler.waiting + self._held_back if self.scheduler else self._inbox.qsize()
+        return self.engine.waiting + self._held_back if self.engine else self._inbox.qsize()
 
     @property
     def running(self) -> int:
         return max(0, len(self._listeners) - self.waiting)
 
     def _step(self) -> None:
-        assert self.scheduler is not None
-        for request in self.scheduler.step():
+        assert self.engine is not None
+        for request in self.engine.step():
             self._listeners[request](request)
             if request.finish_reason:
                 del self._listeners[request]
                 self._queue_next(self._backlogs.pop(request))
 
     def _queue_next(self, backlog: dict[Request, Job]) -> None:
-        assert self.scheduler is not None
+        assert self.engine is not None
         if backlog:
-            self.scheduler.queue([backlog.pop(next(iter(backlog)))])
+            self.engine.queue(backlog.pop(next(iter(backlog))))
             self._held_back -= 1

@@ -8,7 +8,7 @@ import torch
 
 from treespec.decode import _cuda_graph
 from treespec.decode._devices import HOST, state_device
-from treespec.decode._drafts import BatchDrafts, Drafts, DraftsMaker, is_batch_drafter
+from treespec.decode._drafts import AdaptedDrafts, Drafts, DraftsMaker, is_batch_drafter
 from treespec.decode._graphs import warn_without_graphs
 from treespec.decode._protocols import Target
 from treespec.decode._slots import Slots
@@ -16,11 +16,11 @@ from treespec.decode._workspace import Workspace
 from treespec.drafters._drafters import Merged, PrivateLookup
 from treespec.drafters._protocol import Drafter
 from treespec.drafters._source import Source
+from treespec.generation._options import Options
 from treespec.heads._draft_model import ModelDrafter, ModelDrafts
+from treespec.heads._drafter import HeadDrafter
 from treespec.heads._drafting import HeadDrafts
 from treespec.heads._self_drafts import SelfDrafts
-from treespec.hf._heads import HeadDrafter
-from treespec.hf._options import Options
 from treespec.ops._backends import MissingKernelError
 from treespec.planning._account import Account
 from treespec.planning._curve import KNOTS, CostCurve, MeasuredCurve
@@ -30,6 +30,7 @@ from treespec.targets._hooks import has_request_hooks
 from treespec.targets._models import device_of, is_on_one_device
 from treespec.targets._pricing import roofline_of_model
 from treespec.targets._records import record_of
+from treespec.targets._shortcuts import Shortcuts
 from treespec.targets.cpu._target import CpuTarget
 from treespec.targets.exactness._method import Method
 from treespec.targets.exactness._rounding import width_may_change_text
@@ -40,17 +41,18 @@ def eager_workspace(model: Any) -> Workspace:
 
 
 @contextmanager
-def workspace_for(model: Any, options: Options, setup: Hashable) -> Iterator[Workspace]:
+def workspace_for(shortcuts: Shortcuts, options: Options, setup: Hashable) -> Iterator[Workspace]:
     """Provides a workspace for decoding with trees, with CUDA graphs if they can be used.
 
     `setup` is what the graphs depend on besides the model and the drafter. It is None if no other
     call could reuse them.
     """
-    eager, record, drafter = eager_workspace(model), record_of(model), options.drafter
+    model, drafter = shortcuts.model, options.drafter
+    eager, record = eager_workspace(model), record_of(model)
     if not _takes_graphs(model, options, eager.device):
         yield eager
         return
-    key, version = (setup, _drafter_setup(options)), fingerprint(model)
+    key, version = (setup, _drafter_setup(options)), shortcuts.fingerprint
     with record.keeper.lend(eager.device, version, key, is_training=model.training) as workspace:
         if setup is None or options.has_users_batch_drafter:
             workspace.budget = 0  # Do not keep it: its graphs use tensors that belong to this call.
@@ -119,7 +121,7 @@ def drafters_for(
     if isinstance(drafter, DraftsMaker):
         return None, drafter.drafts(slots)
     if is_batch_drafter(drafter):
-        return None, BatchDrafts(drafter, slots)
+        return None, AdaptedDrafts(drafter, slots)
     return drafter, Drafts(slots)
 
 

@@ -4,12 +4,12 @@ import peft
 import pytest
 import torch
 
+from tests.engine.test_engine import answer, drain
 from tests.heads.test_decoding import TINY, load_target
 from tests.hf import families, tiny
-from tests.hf.test_engine import answer, drain
 from tests.targets.test_inputs import IMAGE, with_images
+from treespec.engine._jobs import read_job
 from treespec.hf import Engine
-from treespec.hf._jobs import read_job
 from treespec.targets._models import PER_TOKEN
 from treespec.targets._transformers import CACHE
 

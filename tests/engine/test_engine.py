@@ -15,9 +15,10 @@ from tests.hf.tiny import PROMPT, Recorder
 from tests.selection import long_but
 from tests.targets.test_switches import build as with_switch
 from treespec.drafters import Merged
-from treespec.heads._context import Context
+from treespec.engine import _engine
+from treespec.heads._cache import HeadCache
 from treespec.heads._drafting import HeadDrafts
-from treespec.hf import Engine, Stats, _scheduler, disable, enable, generate, load_drafter
+from treespec.hf import Engine, Stats, disable, enable, generate, load_drafter
 from treespec.targets import _kv
 from treespec.targets._cache import Loan
 
@@ -96,7 +97,7 @@ def come_and_go(name, seed, monkeypatch, count=10, **options):
     """Adds, aborts and finishes requests at random in three slots, and then decodes each alone."""
     build, head, rounding = MODELS[name]
     model, watcher, rng, guesses = build(), Watcher(), random.Random(seed), {}
-    monkeypatch.setattr(_scheduler, "CPU_CHUNK", 8)
+    monkeypatch.setattr(_engine, "CPU_CHUNK", 8)
     monkeypatch.setattr(_kv, "SPARE", 8)
     watch_the_head(monkeypatch, guesses)
     drafter = load_drafter(TINY / head, model, lookup=watcher) if head else watcher
@@ -169,7 +170,7 @@ def test_the_same_in_graphs(name, monkeypatch):
         ("hybrid", Loan.take, "[self.indices] = state", "[self.indices] += state"),
         (
             "eagle3",
-            Context.load,
+            HeadCache.load,
             "self.cache.members.items()",
             "self.cache.members.items() if not self.cache.groups[0].capacity else ()",
         ),
@@ -197,7 +198,7 @@ def test_a_step_returns_those_that_got_tokens_or_ended():
 
 
 def test_others_keep_streaming_while_a_long_prompt_is_read(monkeypatch):
-    monkeypatch.setattr(_scheduler, "CPU_CHUNK", 10)
+    monkeypatch.setattr(_engine, "CPU_CHUNK", 10)
     engine = Engine(tiny.model("llama"), nodes=0)
     short, long = engine.add([3, 4], max_new_tokens=30), engine.add([5] * 95, max_new_tokens=2)
     assert [engine.step() for _ in range(10)] == [[short]] * 9 + [[short, long]]
@@ -386,7 +387,7 @@ def test_requests_on_two_sides_of_long_ropes_switch_share_no_pass():
 
 
 def test_only_some_steps_are_in_inference_mode(monkeypatch):
-    monkeypatch.setattr(_scheduler, "CPU_CHUNK", 4)
+    monkeypatch.setattr(_engine, "CPU_CHUNK", 4)
     model = families.model("qwen3_5_text")
     engine = Engine(model)
     request = engine.add(PROMPT, max_new_tokens=5)

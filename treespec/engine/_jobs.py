@@ -17,10 +17,10 @@ from transformers import GenerationConfig, GenerationMixin
 from treespec.core._checks import checked_integer
 from treespec.decode._protocols import Output
 from treespec.decode._request import Request, Rule
-from treespec.hf._generate import Unswitched, stop_string_criteria
-from treespec.hf._known_text import read_known_text
-from treespec.hf._options import OPTIONS, read_seeds
-from treespec.hf._rules import Rules, new_generator, prompts_of
+from treespec.generation._keywords import Unswitched, stop_string_criteria
+from treespec.generation._known_text import read_known_text
+from treespec.generation._options import OPTIONS, read_seeds
+from treespec.generation._rules import Rules, new_generator, prompts_of
 from treespec.targets._hooks import activation_settings
 from treespec.targets._models import PER_TOKEN, TOKEN_TYPES, device_of, position_limit
 from treespec.targets._plain import PlainSteps

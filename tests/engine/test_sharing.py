@@ -4,10 +4,11 @@ import psutil
 import pytest
 import torch
 
+from tests.engine.test_engine import MODELS, answer, come_and_go, drain
 from tests.hf import replay, tiny
-from tests.hf.test_engine import MODELS, answer, come_and_go, drain
 from tests.selection import long_but
-from treespec.hf import Engine, _scheduler
+from treespec.engine import _engine
+from treespec.hf import Engine
 from treespec.targets import _kv
 
 
@@ -20,7 +21,7 @@ def test_a_long_text_takes_the_memory_of_one_slot():
         return psutil.Process().memory_info().rss
 
     before, after = memory_after(3), memory_after(1000)
-    whole = engine._scheduler._batch.slots.workspace.nbytes
+    whole = engine._batch.slots.workspace.nbytes
     assert whole > 2**28
     assert after - before < whole / 4
 
@@ -36,7 +37,7 @@ def test_the_cache_shrinks_once_a_long_text_is_gone(graphs, monkeypatch):
     def capacity_after(length, key):
         request = answer(engine, [2] * length, max_new_tokens=4, cache_key=key)
         assert request.error is None
-        return engine._scheduler._batch.target.cache.groups[0].capacity, request.cached_tokens
+        return engine._batch.target.cache.groups[0].capacity, request.cached_tokens
 
     capacity_after(20, "a")
     assert capacity_after(600, None)[0] <= _kv.BUCKET
@@ -60,7 +61,7 @@ def test_shrinking_changes_no_logit(name, monkeypatch):
 
 @pytest.mark.parametrize("slots", [1, 3])
 def test_a_short_prompt_overtakes_a_long_prefill_if_it_has_a_slot(slots, monkeypatch):
-    monkeypatch.setattr(_scheduler, "CPU_CHUNK", 4)
+    monkeypatch.setattr(_engine, "CPU_CHUNK", 4)
     model, prompts = tiny.model("llama"), [[1, 2, 3] * 30, [4, 5] * 15, [6, 7]]
     engine, requests = Engine(model, max_batch=slots), []
     for each in prompts:

@@ -26,7 +26,7 @@ class Live(NamedTuple):
     places: Tensor  # [B]: each slot's index among them, and any valid index for the other slots
 
 
-class Context:
+class HeadCache:
     """A head's KV cache for a batch of slots, with the attention that reads and writes it.
 
     Between steps the cache holds only rows made from the target's own hidden states. It holds no

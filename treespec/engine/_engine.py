@@ -1,52 +1,45 @@
-"""The scheduler behind `Engine`: it queues requests, prefills them in chunks and batches steps."""
+"""`Engine` queues requests, prefills them in chunks and batches steps."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Hashable
+from collections.abc import Generator, Hashable, Sequence
 from contextlib import ExitStack
 from threading import RLock
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from treespec.core._checks import checked_integer
 from treespec.decode._batch import Batch
 from treespec.decode._protocols import Output
 from treespec.decode._request import Request, fail
 from treespec.drafters._drafters import PrivateLookup
-from treespec.hf._call import Call
-from treespec.hf._generate import more_compilations
-from treespec.hf._jobs import Job, TooLongToScore, read_job
-from treespec.hf._options import check_names, read_options
-from treespec.hf._prefixes import Prefixes
-from treespec.targets._fingerprint import checksum, fingerprint
+from treespec.engine._jobs import Job, TooLongToScore, read_job
+from treespec.engine._prefixes import Prefixes
+from treespec.generation._call import Call
+from treespec.generation._options import check_names, read_options
+from treespec.targets._fingerprint import checksum
 from treespec.targets._models import device_of, position_limit, rope_switches, text_config
 from treespec.targets._row_inputs import read_row_inputs
-from treespec.targets._wrappers import unwrapped
+from treespec.targets._wrappers import more_compilations, unwrapped
 from treespec.targets.exactness._method import can_chunk_prefill
 from treespec.targets.exactness._quantised import has_observers
 from treespec.targets.exactness._refusals import check_model
 
-CPU_CHUNK, ACCELERATOR_CHUNK = 128, 1024  # prompt tokens to prefill between two steps
+CPU_CHUNK, ACCELERATOR_CHUNK = 128, 1024
 MAX_SCORED_LOGITS = 2**28  # of a prompt that cannot be prefilled in chunks
 
 
-class Scheduler:
-    def __init__(
-        self,
-        model: Any,
-        max_batch: int,
-        max_length: int | None,
-        options: dict[str, Any],
-        *,
-        weights_may_change: bool = False,
-        is_streamed: bool = True,
-    ) -> None:
-        """See `Engine` for the arguments and methods that the two classes share.
+class Engine:
+    """Decodes requests that join and leave between steps, up to `max_batch` at a time.
 
-        With `weights_may_change`, a cached prefix is reused only if the weights' checksum is the
-        same. Without `is_streamed`, prefill chunks are larger, since filling the slots then matters
-        more than short pauses between tokens.
-        """
+    `max_length` bounds a request's prompt and answer together, and defaults to the model's context
+    length. `options` are those of `enable`, except `seed`, which is given to `add`.
+    """
+
+    def __init__(
+        self, model: Any, *, max_batch: int = 8, max_length: int | None = None, **options: Any
+    ) -> None:
         self._wrapper, self._model = model, unwrapped(model)
         check_model(self._model)
         check_names("Engine", options, left_out="seed")
@@ -55,9 +48,11 @@ class Scheduler:
         if max_length is not None:
             self._max_length = checked_integer(max_length, "max_length", 2, self._max_length)
         self._options = read_options(self._model, new_lookup=PrivateLookup, **options)
-        self._chunk = CPU_CHUNK if device_of(self._model).type == "cpu" else ACCELERATOR_CHUNK
-        self._chunk *= 1 if is_streamed else 8
-        self._checksum: Callable[[Any], Hashable] = checksum if weights_may_change else id
+        is_cpu = device_of(self._model).type == "cpu"
+        self.chunk = CPU_CHUNK if is_cpu else ACCELERATOR_CHUNK  # of a prompt, between two steps
+        # A cached prefix is reused only if the weights' checksum is the same, which takes about a
+        # pass. An owner that knows that they never change can save that.
+        self.weights_may_change = True
         self._jobs: dict[Request, Job] = {}  # every job whose end has not been reported
         self._waiting: deque[Job] = deque()
         self._aborted: deque[Request] = deque()
@@ -73,18 +68,34 @@ class Scheduler:
         self._last_method: dict[Hashable, Any] = {}
         self._lease, self._lock, self._prefixes = ExitStack(), RLock(), Prefixes()
 
+    def add(
+        self, ids: Sequence[int] | Tensor, *, cache_key: Hashable = None, **settings: Any
+    ) -> Request:
+        """Queues a prompt, and returns its `Request`. Any thread may call this.
+
+        `settings` are `generate`'s keywords, and bad ones raise here. The request reuses the
+        longest prefix that an earlier request with an equal `cache_key` has left in the KV cache.
+        With a `cache_key` of None it reuses nothing.
+        """
+        return self.queue(self.read(ids, cache_key, settings))
+
     def read(self, ids: Any, cache_key: Hashable, settings: dict[str, Any]) -> Job:
+        """The first half of `add`. The server checks all a client's jobs before it queues any."""
         return read_job(self._wrapper, ids, cache_key, settings, self._max_length)
 
-    def queue(self, jobs: list[Job]) -> None:
-        self._jobs |= {job.request: job for job in jobs}
-        self._waiting.extend(jobs)
+    def queue(self, job: Job) -> Request:
+        """The second half of `add`."""
+        self._jobs[job.request] = job
+        self._waiting.append(job)
+        return job.request
 
     @property
     def waiting(self) -> int:
+        """How many requests have not begun their prefill."""
         return len(self._waiting)
 
     def abort(self, request: Request) -> None:
+        """Ends the request at the next step, unless it has ended. Any thread may call this."""
         if request in self._jobs:
             self._aborted.append(request)
         elif getattr(request, "finish_reason", None) is None:
@@ -92,11 +103,13 @@ class Scheduler:
 
     @property
     def busy(self) -> bool:
+        """Whether `step` has any request still to report."""
         return bool(self._jobs)
 
     @torch.inference_mode(False)  # A cache made in that mode could not be written outside it.
     @torch.no_grad()
     def step(self) -> list[Request]:
+        """Admits waiting requests, takes one step, and returns those that got tokens or ended."""
         with self._lock, more_compilations(self._model):
             self._take_aborts()
             self._admit()
@@ -142,7 +155,7 @@ class Scheduler:
         self._overtaken = [each for each in self._overtaken if not each[0].request.finish_reason]
 
     def _admit(self) -> None:
-        self._tokens_to_read = self._chunk
+        self._tokens_to_read = self.chunk
         self._overtake()
         while (
             self._current
@@ -189,14 +202,17 @@ class Scheduler:
         A request that cannot share passes is decoded here on its own. The generator yields whenever
         the batch should take a step.
         """
-        steps, model = job.take_steps(), fingerprint(self._model)
+        steps = job.take_steps()
+        model = steps.shortcuts.fingerprint
         shared, job.shared = job.shared, None
         kind = model, steps.mask is None, has_observers(self._model)
         call = Call(steps, job.rules.max_length, self._options, self._last_method.get(kind))
         self._last_method = {kind: (call.best, steps.shortcuts)}
         can_share = not self._options.has_users_batch_drafter and steps.checked.start == 0
         in_parts = can_share and can_chunk_prefill(call.steps, call.best, job.rules.max_length)
-        weights = self._checksum(self._model) if in_parts and job.cache_key is not None else None
+        weights = None
+        if in_parts and job.cache_key is not None:
+            weights = checksum(self._model) if self.weights_may_change else ()
         if shared is not None and shared.steps is not None and shared.output is not None:
             call.steps, output, memory = shared.steps.fork(), shared.output, shared.memory
         else:
@@ -259,7 +275,7 @@ class Scheduler:
                 self._unread = length - start
                 yield
                 call.watch.restart()
-            end = min(length, max(start + self._chunk, job.media_end))
+            end = min(length, max(start + self.chunk, job.media_end))
             outputs.append(call.prefill(range(start, end)))
             self._tokens_to_read, start = self._tokens_to_read - (end - start), end
         states = zip(*(each.hidden_states for each in outputs), strict=True)

@@ -8,7 +8,6 @@ import tomllib
 from contextlib import ExitStack
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import treespec
@@ -23,22 +22,12 @@ BLOCK = re.compile(r"^```(python|pycon|console|sh)\n(.*?)^```", re.DOTALL | re.M
 pytestmark = pytest.mark.large
 
 
-def readers_own_model():
-    """What the README's last examples take for granted."""
-    follows = np.arange(400)
-    follows[[7, 101, 102, 203, 204]] = 101, 102, 203, 204, 9
-    return {
-        "model": lambda tokens, *_: np.eye(400)[follows[tokens]],
-        "cache": np.zeros((1, 64, 8)),
-    }
-
-
 def readers_own_head():
     inputs = {"input_ids": PROMPT}
     return {"model": load_target(), "inputs": inputs, "name": str(TINY / "eagle3")}
 
 
-GIVEN = {"README.md": readers_own_model, "heads.md": readers_own_head}
+GIVEN = {"heads.md": readers_own_head}
 
 
 def run_command(words, cleanup):

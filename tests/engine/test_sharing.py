@@ -73,3 +73,21 @@ def test_a_short_prompt_overtakes_a_long_prefill_if_it_has_a_slot(slots, monkeyp
     for request in requests:
         plain = model.generate(torch.tensor([request.prompt]), max_new_tokens=3)
         assert request.tokens == plain[0, -3:].tolist()
+
+
+def test_a_request_may_be_added_while_the_engine_looks_for_a_short_one():
+    engine = Engine(tiny.build("llama"))
+    engine.chunk = 4
+
+    class AddsOne(list):
+        def __len__(self):
+            engine.add([1] * 50, max_new_tokens=1)  # as another thread might
+            return 50
+
+    engine.add([3] * 40, max_new_tokens=1)
+    engine.step()
+    job = engine.read([2] * 50, None, {"max_new_tokens": 1})
+    job.prompt = AddsOne()
+    engine.queue(job)
+    engine.step()
+    assert engine.waiting == 2

@@ -102,8 +102,11 @@ def test_a_padded_batch_takes_the_passes_of_its_slowest_request(head):
 @pytest.mark.parametrize("options", sorted({*OPTIONS} - {"stop strings"}))
 @pytest.mark.long
 def test_every_option(head, options):
-    """Stop strings are left out, as the tiny tokenizer does not have this target's vocabulary."""
-    compare(target(), BATCH, OPTIONS[options], make=lambda _: TINY / head)
+    """Stop strings are left out, as the tiny tokenizer does not have this target's vocabulary.
+
+    The width is fixed, since on a busy machine the head may not pay, and would then rest.
+    """
+    compare(target(), BATCH, OPTIONS[options], make=lambda _: TINY / head, nodes=15)
 
 
 @trained

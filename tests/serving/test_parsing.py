@@ -7,13 +7,16 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from transformers.utils.chat_parsing import ResponseParser
 
 from tests.serving import hosting
 from tests.serving.formats import FAMILIES, tokenizer_of
 from tests.serving.hosting import chat_model, hosted, script
 from tests.serving.test_fields import streamed
+from treespec.serving._chats import fitted
 from treespec.serving._choices import Choice
-from treespec.serving._formats import format_of
+from treespec.serving._formats import HARMONY, format_of
+from treespec.serving._messages import MessageReader
 from treespec.serving._parsing import chat_parser
 
 PROPERTIES = {
@@ -116,10 +119,31 @@ def test_the_edges_of_tags():
 
 
 def test_llamas_call_needs_no_marker():
-    parse, call = partial(read, tokenizer_of("llama")), '{"name": "f", "parameters": {}}'
-    assert parse(f"{call}; {call}") == ("", "", [("f", "{}")] * 2)
-    for text in '{"name": "Ada", "age": 3}', f'{{"example": {call}}}':
+    parse, call = partial(read, tokenizer_of("llama")), '{"name": "edit-file", "parameters": {}}'
+    assert parse(f"{call}; {call}") == ("", "", [("edit-file", "{}")] * 2)
+    example = 'So:\n```\n{"name": "Bob", "parameters": {"x": 1}}\n```\nDone.'
+    for text in '{"name": "Ada", "age": 3}', f'{{"example": {call}}}', example:
         assert parse(text) == ("", text, [])
+
+
+@each_family
+def test_keys_that_are_not_words_and_codes_that_are_not_numbers(name):
+    either = {"type": ["string", "integer"]}
+    properties = {"my-key": either, "$zip code": either, "text": {"type": "string"}}
+    tools = [{"function": {"name": "f", "parameters": {"properties": properties}}}]
+    arguments = {"my-key": 7, "$zip code": "007", "text": "{a-b: 1,c-d: 2}"}
+    found = read(tokenizer_of(name), FAMILIES[name].call("f", arguments), tools=tools)
+    assert found == ("", "", [("f", json.dumps(arguments))])
+
+
+@each_family
+def test_a_long_call_is_searched_only_now_and_then(name, monkeypatch):
+    feeds, feed, arguments = [], ResponseParser.feed, {"code": 'x = g("é")\n' * 400}
+    monkeypatch.setattr(ResponseParser, "feed", lambda *given: feeds.append(1) or feed(*given))
+    family = FAMILIES[name]
+    text = family.between.join([family.call("edit-file", arguments)] * 2)
+    assert read(tokenizer_of(name), text) == ("", "", [("edit-file", json.dumps(arguments))] * 2)
+    assert len(feeds) < 800
 
 
 def test_another_format_is_read_by_the_tokenizers_own_template():
@@ -148,3 +172,28 @@ def test_a_schema_leaves_room_for_reasoning_and_for_calls(name, monkeypatch):
                 calls = [each.function.arguments for each in message.tool_calls or ()]
                 expected = ("", ['{"count": 1}']) if "edit" in text else ('{"name": "<b>"}', [])
                 assert (message.content, calls) == expected
+
+
+@pytest.mark.parametrize(("written", "content"), [("\n\nyes", "yes"), ("\n\n  a b", "  a b")])
+def test_logprobs_spell_the_content_after_reasoning(written, content, monkeypatch):
+    tokenizer = tokenizer_of("hermes")
+    with hosted(chat_model("llama", vocab_size=len(tokenizer)), tokenizer) as host:
+        script(monkeypatch, f"<think>a</think>{written}", tokenizer)
+        (choice,) = host.chat(logprobs=True, max_tokens=50).choices
+    assert choice.message.content == content
+    assert "".join(each.token for each in choice.logprobs.content) == content
+
+
+def test_a_history_may_begin_with_a_call():
+    call = {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"}
+    result = {"type": "function_call_output", "call_id": "1", "output": "done"}
+    messages = MessageReader((), ()).input([call, result], "input")
+    assert [each["role"] for each in messages] == ["assistant", "tool"]
+
+
+def test_gpt_oss_is_shown_its_reasoning_before_a_call():
+    call = {"function": {"name": "f", "arguments": "{}"}}
+    turn = {"role": "assistant", "reasoning_content": "hm", "tool_calls": [call]}
+    chat = MessageReader((), ()).messages([turn, turn | {"content": "So."}], "messages")
+    shown = fitted(chat, [], HARMONY, lambda messages, _: str(messages))
+    assert [each.get("thinking") for each in shown] == ["hm", None]

@@ -62,25 +62,51 @@ class Batch:
 
         The caches of those slots must already hold the prompts.
         """
+        indices = self._seat(first, requests, prefill)
+        self.runner.start(requests, prefill)
+        self.stats.passes += 1
+        self.stats.tokens += sum(len(each.tokens) for each in requests)
+        self.watch.lap("choose")
+        self._begin(indices, requests)
+        self.drafts.add(indices, requests, prefill)
+        self.watch.lap("draft")
+        self.release()
+        self.runner.regroup()
+
+    def resume(self, request: Request, prefill: Prefill) -> None:
+        """Puts a request that has left another batch into the first slot.
+
+        `prefill` has the length and position of all its text but the last token.
+        """
+        self._begin(self._seat(0, [request], prefill), [request])
+        self.runner.regroup()
+
+    def _seat(self, first: int, requests: list[Request], prefill: Prefill) -> slice:
         slots, indices = self.slots, slice(first, first + len(requests))
         slots.put(first, requests)
         slots.past[indices] = self.committed[indices] = prefill.length
         slots.position[indices] = prefill.positions
         slots.seed[indices] = [each.sampling.seed for each in requests]
-        self.runner.start(requests, prefill)
-        slots.root[indices] = [each.tokens[0] if each.tokens else 0 for each in requests]
+        self.runner.enrol(requests, prefill.output.logits)
+        return indices
+
+    def _begin(self, indices: slice, requests: list[Request]) -> None:
+        """Makes each request's last token its root."""
+        slots = self.slots
+        slots.root[indices] = [each.tokens[-1] if each.tokens else 0 for each in requests]
         slots.position[indices] += 1
-        slots.remaining[indices] = [each.takes_rows * (each.limit - 1) for each in requests]
+        slots.remaining[indices] = [
+            each.takes_rows * (each.limit - max(1, len(each.tokens))) for each in requests
+        ]
         self.sizing.lockstep = requests[0].group is not None and requests[0].group.in_lockstep
-        self.stats.passes += 1
-        self.stats.tokens += sum(len(each.tokens) for each in requests)
-        self.watch.lap("choose")
         for each in (each for each in requests if each.finish_reason is None):
             text, known = each.prompt + each.tokens, (each.prediction, each.grammar)
             self.speculator._start(each.slot, text, each.tokens, each.end_tokens, *known)
-        self.drafts.add(indices, requests, prefill)
-        self.watch.lap("draft")
-        self.release()
+
+    def remove(self, request: Request) -> None:
+        """Frees the slot of a request that will `resume` elsewhere."""
+        self.speculator._stop(request.slot)
+        self.slots.free([request])
         self.runner.regroup()
 
     def step(self) -> None:

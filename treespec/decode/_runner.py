@@ -52,13 +52,16 @@ class Runner:
         self._is_simple = False  # whether the `Speculator` can choose every request's tokens
         self._with_logprobs: list[Request] = []
 
-    def start(self, requests: list[Request], prefill: Prefill) -> None:
-        """Gives new requests their first tokens."""
-        logits, count = prefill.output.logits[:, 0], len(self.slots)
-        self.vocabulary, self.device = logits.shape[1], logits.device
+    def enrol(self, requests: list[Request], logits: Tensor) -> None:
+        """Takes up the requests' settings. `logits` are any of the model's, ``[..., V]``."""
+        self.vocabulary, self.device = logits.shape[-1], logits.device
         self.sampler.add(requests, self.vocabulary)
         for request in requests:
             self.speculator._set_sampling(request.slot, *self.sampler.settings_of(request))
+
+    def start(self, requests: list[Request], prefill: Prefill) -> None:
+        """Gives new requests their first tokens."""
+        logits, count = prefill.output.logits[:, 0], len(self.slots)
         self.slots.upload()
         roots = Tree.empty(1, batch=count)
         starts = np.arange(count) - requests[0].slot

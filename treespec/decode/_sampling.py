@@ -71,8 +71,9 @@ class Sampler:
         if any(each.penalty != 1 for each in settings):
             self.seen = self.workspace.buffer("seen", (len(self.rules), vocabulary), torch.bool)
             self.seen[places[0] : places[-1] + 1] = False
-            tokens = np.concatenate([each.penalised for each in settings]).astype(np.int64)
-            owners = np.repeat(places, [len(each.penalised) for each in settings])
+            seen = [[*each.sampling.penalised, *each.tokens] for each in requests]
+            tokens = np.concatenate(seen).astype(np.int64)
+            owners = np.repeat(places, [len(each) for each in seen])
             known = (tokens >= 0) & (tokens < vocabulary)
             self.note(owners[known], tokens[known])
 

@@ -11,13 +11,15 @@ from torch import Tensor
 
 from treespec.core._checks import checked_integer
 from treespec.decode._batch import Batch
-from treespec.decode._protocols import Output
+from treespec.decode._drafts import DraftsMaker
+from treespec.decode._protocols import UNBOUNDED, Output
 from treespec.decode._request import Request, fail
 from treespec.drafters._drafters import PrivateLookup
 from treespec.engine._jobs import Job, TooLongToScore, read_job
 from treespec.engine._prefixes import Prefixes
-from treespec.generation._call import Call
+from treespec.generation._call import Call, Phase
 from treespec.generation._options import check_names, read_options
+from treespec.targets._cache import Loan
 from treespec.targets._fingerprint import checksum
 from treespec.targets._models import device_of, position_limit, rope_switches, text_config
 from treespec.targets._row_inputs import read_row_inputs
@@ -62,6 +64,8 @@ class Engine:
         self._current: tuple[Job, Generator[None]] | None = None
         self._unread = 0  # prompt tokens that the current job has left, if it is between two chunks
         self._overtaken: list[tuple[Job, Generator[None]]] = []  # Each resumes after the next.
+        # The jobs that must leave the shared batch where the model changes, and then go on alone.
+        self._leaving: list[tuple[Job, Generator[None]]] = []
         self._batch: Batch | None = None
         self._setup: tuple[Any, ...] = (None,)  # what the batch was made for
         # The last request's method and shortcuts, kept because they are slow to work out.
@@ -118,10 +122,21 @@ class Engine:
                     self._batch.step()
                 except BaseException as error:
                     self._fail_batch(error)
+            self._step_alone()
             news = self._report()
             if any(each.finish_reason for each in news):
                 self._trim()
             return news
+
+    def _step_alone(self) -> None:
+        for job, steps in self._leaving:
+            try:
+                if not job.request.finish_reason:
+                    next(steps, None)
+            except BaseException as error:
+                job.request.end("error", error)
+                if not isinstance(error, Exception):
+                    raise
 
     def _trim(self) -> None:
         """Gives back the memory of texts that have ended and that no request can reuse."""
@@ -153,6 +168,7 @@ class Engine:
             self._current[1].close()
             self._current, self._unread = None, 0
         self._overtaken = [each for each in self._overtaken if not each[0].request.finish_reason]
+        self._leaving = [each for each in self._leaving if not each[0].request.finish_reason]
 
     def _admit(self) -> None:
         self._tokens_to_read = self.chunk
@@ -160,7 +176,7 @@ class Engine:
         while (
             self._current
             or self._overtaken
-            or (self._waiting and self._tokens_to_read > 0 and self._free_slots())
+            or (self._waiting and self._tokens_to_read > 0 and self._has_room())
         ):
             if self._current is None and self._overtaken:
                 self._current = self._overtaken.pop()
@@ -181,8 +197,9 @@ class Engine:
 
     def _overtake(self) -> None:
         """Lets a much shorter prompt go first, if a slot is left for each one that it passes."""
-        if self._current and self._unread and len(self._free_slots()) > 1 + len(self._overtaken):
-            shorter = (each for each in self._waiting if 2 * len(each.prompt) < self._unread)
+        if self._current and self._unread and self._has_room():
+            # Another thread may add to the queue meanwhile.
+            shorter = (each for each in [*self._waiting] if 2 * len(each.prompt) < self._unread)
             if job := next(shorter, None):
                 self._overtaken.append(self._current)
                 self._begin(job)
@@ -191,6 +208,9 @@ class Engine:
         self._waiting.remove(job)
         self._active.append(job)
         self._current = job, self._serve(job)
+
+    def _has_room(self) -> bool:
+        return sum(not each.request.finish_reason for each in self._active) < self._size
 
     def _free_slots(self) -> list[int]:
         held = self._batch.slots.requests if self._batch else [None] * self._size
@@ -209,7 +229,7 @@ class Engine:
         call = Call(steps, job.rules.max_length, self._options, self._last_method.get(kind))
         self._last_method = {kind: (call.best, steps.shortcuts)}
         can_share = not self._options.has_users_batch_drafter and steps.checked.start == 0
-        in_parts = can_share and can_chunk_prefill(call.steps, call.best, job.rules.max_length)
+        in_parts = can_share and can_chunk_prefill(call.steps, call.best)
         weights = None
         if in_parts and job.cache_key is not None:
             weights = checksum(self._model) if self.weights_may_change else ()
@@ -228,15 +248,18 @@ class Engine:
                 shared.steps, shared.output, shared.memory = steps.fork(), output, memory
         call.end_prefill(output, memory)
         del shared, output, memory  # Free them, as this generator may last as long as the request.
-        if not (can_share and call.phase.is_all_trees):
+        method, tokens = call.phase.method, call.phase.tokens
+        can_leave = tokens == UNBOUNDED or not isinstance(self._options.drafter, DraftsMaker)
+        if not (can_share and can_leave and method.name == "tree"):
             yield from call.decode([job.request], None)
             return
+        call.phase = Phase(method)  # The batch serves other requests after this one's `tokens`.
 
         inputs = read_row_inputs(call.steps).without_media()
         # Long RoPE takes its frequencies from the furthest position in a pass.
         root = int(call.steps.last_positions()[0]) + 1
         sides = [root >= switch for _, switch in rope_switches(self._model)]
-        setup = model, call.phase.method.attention, inputs.kind, sides
+        setup = model, method.attention, inputs.kind, sides
         while self._batch is not None and setup != self._setup and self._batch.busy:
             yield  # This request cannot share a pass with the running ones, so wait for them.
         try:
@@ -252,6 +275,9 @@ class Engine:
             call.watch.restart()
             loan.take()
             call.start(self._batch, slot, [job.request])
+            if tokens < self._batch.slots.remaining[slot]:
+                self._batch.slots.remaining[slot] = tokens
+                self._leaving.append((job, _leave(self._batch, job.request, call, loan)))
         except BaseException as error:
             job.request.end("error", error)
             self._fail_batch(error)
@@ -303,3 +329,13 @@ class Engine:
             if job.request.finish_reason:
                 del self._jobs[job.request]
         return [job.request for job in news]
+
+
+def _leave(batch: Batch, request: Request, call: Call, loan: Loan) -> Generator[None]:
+    """Waits until the request has had its tokens in the batch, and then decodes it alone."""
+    while batch.slots.remaining[request.slot]:
+        yield
+    cache = loan.copy(int(batch.committed[request.slot]))
+    batch.remove(request)
+    del batch, loan  # The engine may drop them before this request ends.
+    yield from call.resume(request, cache)

@@ -29,6 +29,7 @@ from treespec.generation._parts import (
     sizing_for,
     workspace_for,
 )
+from treespec.heads._draft_model import ModelDrafter
 from treespec.heads._drafter import HeadDrafter
 from treespec.heads._memory import recall, remember
 from treespec.targets import _transformers
@@ -74,8 +75,11 @@ class Call:
             steps.config.return_dict_in_generate and not steps.uncached
         )
         steps.max_length = max_length
+        if options.ranks.groups:  # Every rank must run the same passes, the probe's among them.
+            verdict = steps.shortcuts.verdict.on_any_rank(options.ranks.agree)
+            steps.shortcuts = Shortcuts(self.model, verdict)
         # What holds for foreign code depends on each call's lengths.
-        if known is not None and known[1].verdict.is_stock:
+        if known is not None and known[1].verdict.is_stock and steps.shortcuts.verdict.is_stock:
             self.best, steps.shortcuts = known
         else:
             self.best = method_for_model(steps, options.row_hooks)
@@ -119,6 +123,7 @@ class Call:
         steps, self.phase = self.steps, self._next_phase()
         positions, self.length = steps.last_positions().cpu().numpy(), steps.cached_length()
         self._prefill = [Prefill(self.prompts, steps.mask, output, self.length, positions, memory)]
+        self._logits = output.logits[:0].clone()  # Their size and device, for `resume`.
         self.watch.lap("prefill")
 
     def start(self, batch: Batch, slot: int, requests: list[Request]) -> None:
@@ -155,7 +160,7 @@ class Call:
             if options.cuda_graph:
                 warn_without_graphs(options.stats.reason)
         slots = Slots(workspace, size)
-        target = self._target(slots, inputs, self.length, longest)
+        target = self._target(slots, inputs, self.steps.cached_length(), longest)
         remembers = self.phase.is_all_trees and is_timed(model, options, target)
         drafter, drafts = drafters_for(model, options, slots, target, remembers=remembers)
         is_lasting = self.phase.is_all_trees
@@ -163,6 +168,20 @@ class Call:
         sizing = partial(sizing_for, model, options, method, target, size, closed)
         agree = options.ranks.agree if options.ranks.groups else None
         return Batch(target, slots, drafter, drafts, others, sizing, self.watch, agree)
+
+    def resume(self, request: Request, cache: Any) -> Generator[None]:
+        """As `decode`, for a request that has left a shared batch with its `cache`.
+
+        A head or a draft model has none of its text, so the lookup drafts the rest.
+        """
+        steps, options = self.steps, self.options
+        steps.replace_cache(cache)
+        steps.layers, self.head = (), None
+        if type(options.drafter) in (HeadDrafter, ModelDrafter):
+            options = replace(options, drafter=options.new_lookup(options.shape))
+        self.options = replace(options, with_copy=None) if options.with_copy else options
+        self._end_phase([request], None)
+        return self.decode([request], None)
 
     def decode(self, requests: list[Request], pad: int | None) -> Generator[None]:
         """Decodes the requests as a closed batch, and yields after each step.
@@ -172,11 +191,12 @@ class Call:
         steps, longest, inputs = self.steps, self.length + requests[0].limit, self._row_inputs()
         with ExitStack() as stack:
             batch = self.open(stack, len(requests), inputs, longest, closed=True)
+            if not self._prefill:
+                where = steps.cached_length(), steps.last_positions().cpu().numpy()
+                batch.resume(requests[0], Prefill(steps.text, None, Output(self._logits), *where))
             yield from self._decode_phase(batch, requests, inputs, pad)
             while batch.busy:
-                read = steps.text.shape[1] - self.prompts.shape[1]
-                steps.extend(self.prompts.new_tensor(padded(requests, pad))[:, read:-1])
-                self.phase = self._next_phase()
+                self._end_phase(requests, pad)
                 inputs, method = self._row_inputs(), self.phase.method
                 target = self._target(batch.slots, inputs, int(batch.slots.past[0]), longest)
                 given = self.model, self.options, method, target, len(requests), True
@@ -186,6 +206,11 @@ class Call:
                 texts = torch.cat([self.prompts, self.prompts.new_tensor(padded(requests, pad))], 1)
                 first = self.length - self.prompts.shape[1]
                 remember(steps.cache, self.head, batch.drafts.memory(slice(None)), texts, first)
+
+    def _end_phase(self, requests: list[Request], pad: int | None) -> None:
+        read = self.steps.text.shape[1] - self.prompts.shape[1]
+        self.steps.extend(self.prompts.new_tensor(padded(requests, pad))[:, read:-1])
+        self.phase = self._next_phase()
 
     def _decode_phase(
         self, batch: Batch, requests: list[Request], inputs: RowInputs | None, pad: int | None

@@ -47,12 +47,18 @@ def fitted(chat: Chat, tools: list[Tool], form: Format, render: Render) -> Chat:
             errors.append(error)
             continue
         if not lost:
-            return list(reworded(chat))
+            return [_with_reasoning_as(form.reasoning_key, each) for each in reworded(chat)]
         losses.append(lost)
     if not losses:
         raise errors[0]
     problem = "cannot be shown to this model, as its chat template leaves that out"
     raise RequestError(min(losses, key=len)[0], problem)
+
+
+def _with_reasoning_as(key: str, message: Message) -> Message:
+    """gpt-oss shows the reasoning before a call, and refuses it beside text."""
+    is_shown = key and "reasoning_content" in message and not message["content"]
+    return message | {key: message["reasoning_content"]} if is_shown else message
 
 
 class _Labels:

@@ -1,6 +1,7 @@
 """Turns the tokens of one choice into text, reasoning and tool calls, as they arrive."""
 
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 from transformers.cli.serving.utils import ReasoningText, ToolCall
@@ -111,7 +112,8 @@ class Choice:
         if kinds := {type(each) for each in pieces if each}:
             pending, self._pending_logprobs = self._pending_logprobs, []
             if str in kinds:
-                delta.logprobs += pending[len(pending) - last :] if len(kinds) > 1 else pending
+                entries = pending[len(pending) - last :] if len(kinds) > 1 else pending
+                delta.logprobs += _without_dropped_space(entries, Delta(0, pieces).text)
 
     def _prompt_logprobs(self) -> list[dict[str, Any]]:
         if self.task.job is None or self.task.job.scores is None:
@@ -154,6 +156,14 @@ class Choice:
         data = self._token_bytes(token)
         text = data.decode(errors="replace")
         return {"token": text, "bytes": list(data), "logprob": max(MIN_LOGPROB, logprob)}
+
+
+def _without_dropped_space(entries: list[dict[str, Any]], text: str) -> list[dict[str, Any]]:
+    """Leaves out the tokens of whitespace that only set the `text` off from a marker."""
+    written = "".join(each["token"] for each in entries)
+    dropped = len(written) - len(written.lstrip()) - len(text) + len(text.lstrip())
+    ends = accumulate(len(each["token"]) for each in entries)
+    return [each for each, end in zip(entries, ends, strict=True) if not 0 < end <= dropped]
 
 
 def common_tokens(prediction: list[int], answer: list[int]) -> int:

@@ -31,12 +31,14 @@ class Format:
     # the text, so that a stream never commits to a shorter match.
     call: str = ""
     readers: tuple[Field, ...] = ()  # Each reads one spelling of a call.
+    respell: Callable[[str], str] = str  # prepares a call for the readers
     call_starts: tuple[str, ...] = ()  # for a grammar that allows a call
     has_bare_calls: bool = False  # whether a call may be a JSON object with no marker
     # Writes earlier calls, for a chat template that would drop them or the text beside them.
     write: Callable[[list[Function]], str] | None = None
     reasoning: Tags | None = None
     reasons: bool = False  # whether the chat template knows the reasoning tags
+    reasoning_key: str = ""  # in an earlier message, if the template reads no `reasoning_content`
     answer_start: str = ""  # what comes between the reasoning and the text
     tags: tuple[str, ...] = TOOL_CALL  # the call's markers, which an assistant's turn may hold
     ends: tuple[str, ...] = ()  # tokens that end a turn
@@ -118,6 +120,14 @@ def _reader(opening: str, closing: str = "", content: str = "json", **arguments:
     }
 
 
+def _quote_keys(call: str) -> str:
+    """Gemma's keys are bare, and transformers quotes only those that are one word."""
+    parts = call.split('<|"|>')
+    key = re.compile(r'(?<=[{,])\s*([^\s{}\[\],:"][^{}\[\],:"\n]*):')
+    parts[::2] = [key.sub(lambda found: f"{_json(found[1])}:", each) for each in parts[::2]]
+    return '<|"|>'.join(parts)
+
+
 _STRING = r'"(?:[^"\\]++|\\.?)*+(?:"|\Z)'
 _NESTED = rf'(?P<nested>[\[{{](?:{_STRING}|[^\[\]{{}}"]++|(?&nested))*+(?:[\]}}]|\Z))'
 _NAME = r"[\w.-]+"
@@ -184,6 +194,7 @@ GEMMA = Format(
             string_delims=[['<|"|>', '<|"|>']],
         ),
     ),
+    respell=_quote_keys,
     call_starts=("<|tool_call>",),
     reasoning=Tags("<|channel>thought\n", "<channel|>"),
     tags=("<|tool_call>", "<tool_call|>", '<|"|>'),
@@ -200,6 +211,7 @@ HARMONY = Format(
     call_starts=("<|channel|>commentary to=", " to="),
     reasoning=Tags("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
     reasons=True,
+    reasoning_key="thinking",
     answer_start="<|channel|>final<|message|>",
     tags=(),
     ends=("<|return|>", "<|call|>"),

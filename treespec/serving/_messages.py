@@ -25,6 +25,7 @@ MEDIA_PARTS = {
     "input_audio": ("audio", "input_audio"),
     "video_url": ("video", "video_url"),
 }
+ITEMS = "function_call", "function_call_output", "reasoning"  # those of `input` with no role
 
 
 class MessageReader:
@@ -40,7 +41,8 @@ class MessageReader:
 
     def input(self, value: Any, field: str) -> list[Message]:
         """Reads the Responses API's `input`: a string, one message's parts, or a list of items."""
-        if isinstance(value, str) or not (items := objects(value, field)) or "role" not in items[0]:
+        items = [] if isinstance(value, str) else objects(value, field)
+        if not items or not ("role" in items[0] or items[0].get("type") in ITEMS):
             return [{"role": "user", "content": self.content(value, field), "field": field}]
         messages: list[Message] = []
         for at, item in enumerate(items):

@@ -13,11 +13,12 @@ from typing import Any, Protocol
 from transformers.cli.serving.utils import ReasoningText, ToolCall
 from transformers.utils.chat_parsing import ResponseParser, parse_response
 
-from treespec.serving._formats import Field, Format
+from treespec.serving._formats import Format, Function
 from treespec.serving._schemas import Tool, with_plain_types
 
 Piece = str | ToolCall  # Reasoning is a `ReasoningText`, which is a kind of `str`.
 PROMPT_TAIL = 64  # tokens, enough for all that a chat template writes of the answer's turn
+LONG_CALL = 256  # in tokens
 # Blank lines after a marker only set the text off, as does one space. Indentation is the text's.
 AFTER_MARKER = re.compile(r"\A(?:\s*\n| (?=\S))")
 
@@ -68,22 +69,33 @@ class TemplateParser:
     def __init__(
         self,
         template: dict[str, Any],
-        readers: Sequence[Field],
+        form: Format,
         tokenizer: Any,
         prompt: list[int],
         tools: list[Tool],
     ) -> None:
         self._parser = ResponseParser(template, prompt[-PROMPT_TAIL:], tokenizer=tokenizer)
-        self._readers, self._tools = readers, tools
+        self._format, self._tools = form, tools
+        self._unfed: list[int] = []
+        self._silent = 0  # tokens since the last piece
         self._has_reasoning = self._has_text = self._follows_marker = False
         # Whitespace at the end so far, which is held until more of the same kind follows.
         self._reasoning_gap = self._text_gap = ""
 
     def feed(self, token: int) -> list[Piece]:
-        return self._pieces(self._parser.feed([token]))
+        """The parser searches all of an open call each time, so a long one is fed in batches."""
+        self._unfed.append(token)
+        self._silent += 1
+        return self._flush() if len(self._unfed) > (self._silent - LONG_CALL) / 16 else []
+
+    def _flush(self) -> list[Piece]:
+        tokens, self._unfed = self._unfed, []
+        if pieces := self._pieces(self._parser.feed(tokens)) if tokens else []:
+            self._silent = 0
+        return pieces
 
     def end(self) -> list[Piece]:
-        pieces = self._pieces(self._parser.finalize()[1])
+        pieces = self._flush() + self._pieces(self._parser.finalize()[1])
         return pieces if self._follows_marker else [*pieces, self._text_gap]
 
     def _pieces(self, events: list[dict[str, Any]]) -> list[Piece]:
@@ -127,12 +139,31 @@ class TemplateParser:
         tools: list[Any] = [
             with_plain_types(t) for t in self._tools if t["function"]["name"] in text
         ]
-        for reader in self._readers:
+        form, offered = self._format, {each["name"] for each in tools}
+        is_bare = form.has_bare_calls and not text.startswith(form.call_starts)
+        for reader in form.readers:
             template = {"start_anchor_pattern": r"\Z", "fields": {"calls": reader}}
+            read = partial(parse_response, form.respell(text), template, prefix="")
             with suppress(ValueError, LookupError, TypeError, ArithmeticError, RecursionError):
-                found = parse_response(text, template, prefix="", tools=tools)["calls"]
-                return _calls_in(found)
+                found = read(tools=tools)["calls"]
+                if reader.get("content") == "xml-inline":
+                    _keep_codes(found["function"], read()["calls"]["function"], tools)
+                calls = _calls_in(found)
+                # With no marker, JSON that names no tool is only an example in the text.
+                return [] if is_bare and calls[0].name not in offered else calls
         return []
+
+
+def _keep_codes(typed: Function, untyped: Function, tools: list[Tool]) -> None:
+    """Undoes the reading of a code such as 007 as a number, where it may be a string."""
+    for tool in (each for each in tools if each["name"] == typed["name"]):
+        for name, schema in tool["parameters"]["properties"].items():
+            is_number = type(typed["arguments"].get(name)) in (int, float)
+            if is_number and "string" in schema["type"]:
+                try:
+                    json.loads(untyped["arguments"][name])
+                except ValueError:
+                    typed["arguments"][name] = untyped["arguments"][name]
 
 
 def _calls_in(value: Any) -> list[ToolCall]:
@@ -177,4 +208,4 @@ def chat_parser(form: Format, tokenizer: Any, prompt: list[int], tools: list[Too
     """Without tools, what looks like a call stays text."""
     if (template := form.template(has_tools=bool(tools))) is None:
         return TextParser(tokenizer)
-    return TemplateParser(template, form.readers, tokenizer, prompt, tools)
+    return TemplateParser(template, form, tokenizer, prompt, tools)

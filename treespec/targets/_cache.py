@@ -183,6 +183,14 @@ class Loan:
         other.give_back(length, is_caught_up=length != self.length)
         return other.source
 
+    def copy(self, length: int) -> Any:
+        """As `prefix`, but it shares no memory with the slot."""
+        cache = self.prefix(length)
+        for at in self.cache.places:
+            layer = cache.layers[at]
+            layer.keys, layer.values = layer.keys.clone(), layer.values.clone()
+        return cache
+
 
 def _drain(layers: list[Any]) -> Iterator[Pair]:
     """Yields each layer's keys and values and then frees them, so the cache is never held twice.

@@ -29,7 +29,10 @@ def fingerprint(model: Any, verdict: Verdict | None = None) -> Hashable:
         hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
         parts += type(module), id(attributes.get("forward"))
         parts += [id(each) for each in hooks if not _transformers.captures_outputs(each)]
-        tensors = *module._parameters.values(), *module._buffers.values()
+        # Long RoPE swaps its frequencies at every pass, by that pass's positions.
+        swapped = "inv_freq" if attributes.get("rope_type") == "longrope" else None
+        buffers = (each for name, each in module._buffers.items() if name != swapped)
+        tensors = *module._parameters.values(), *buffers
         parts += [(_address(t), t.dtype, t.shape) for t in tensors if t is not None]
     return tuple(parts)
 

@@ -92,7 +92,11 @@ class PlainSteps:
         self.inputs |= {self.keyword: cache, "use_cache": True}
 
     def drop_cache(self) -> None:
-        self.inputs |= {self.keyword: None, "use_cache": False}
+        self.inputs["use_cache"] = False
+        self.replace_cache(None)
+
+    def replace_cache(self, cache: Any) -> None:
+        self.inputs[self.keyword] = cache
         self._outputs = _without(self._outputs, self.keyword)
 
     def returned_cache(self) -> Any:

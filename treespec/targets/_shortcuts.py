@@ -16,15 +16,16 @@ from treespec.targets._fused import fused_norm, fused_rotation
 from treespec.targets._hooks import has_hooks, users_hooks
 from treespec.targets._models import is_compiled
 from treespec.targets._twin import Change, twin, with_globals
-from treespec.targets._verdict import verdict_on
+from treespec.targets._verdict import Verdict, verdict_on
 from treespec.targets.cpu._model import CpuModel
 from treespec.targets.cpu._operations import CpuOperations
 from treespec.targets.recurrent._passes import STAND_INS
 
 
 class Shortcuts:
-    def __init__(self, model: nn.Module) -> None:
-        self.model, self.verdict, self.is_compiled = model, verdict_on(model), is_compiled(model)
+    def __init__(self, model: nn.Module, verdict: Verdict | None = None) -> None:
+        self.model, self.verdict = model, verdict or verdict_on(model)
+        self.is_compiled = is_compiled(model)
         on_cpu = _kernels.is_available() and any(each.is_cpu for each in model.parameters())
         self.has_operations = on_cpu and self.verdict.spares_torch and not self.is_compiled
         self._is_stock_on_cpu = self.has_operations and self.verdict.is_stock

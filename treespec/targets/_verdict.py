@@ -6,7 +6,7 @@ such code is foreign, and runs as it is written.
 
 import inspect
 import sys
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from operator import attrgetter, is_
@@ -89,6 +89,13 @@ class Verdict:
     def key(self) -> Hashable:
         """Equal for equal foreign code, for as long as the verdict itself is kept."""
         return tuple((owner, name, _identity(value)) for owner, name, value in self.foreign)
+
+    def on_any_rank(self, agree: Callable[..., list[float]]) -> "Verdict":
+        """Adds the kinds of foreign code that other ranks have. `agree` gives the maxima."""
+        spared = self.is_stock, self.spares_functions, self.spares_caches
+        owners, anywhere = (nn.Module, masking_utils, cache_utils), agree(*(not s for s in spared))
+        others = (o for o, s, found in zip(owners, spared, anywhere, strict=True) if s and found)
+        return Verdict((*self.foreign, *((each, "* on another rank", None) for each in others)))
 
     def __str__(self) -> str:
         owner, name, _ = self.foreign[0]

@@ -16,6 +16,7 @@ from treespec.targets._models import Obstacle, position_limit, rope_switches
 from treespec.targets._plain import PlainSteps
 
 MAX_NEW_TOKENS = 4096  # that one probe vouches for
+STEP = 512  # Its end is rounded down to a multiple of this, so that prompts can share a probe.
 MAX_BYTES = 2**31  # of the two made-up caches
 SPARE_POSITIONS = 16  # for the probe's own rows
 
@@ -34,7 +35,7 @@ def lengths_to_probe(call: PlainSteps) -> list[Lengths]:
     first = int(call.mask.sum(-1).min()) if call.mask is not None and call.mask.ndim == 2 else now
     switches = [at for _, at in rope_switches(call.model)]
     start = max([0, *(at for at in switches if at <= now)])
-    end = min([now + MAX_NEW_TOKENS, *(at for at in switches if at > now)])
+    end = min([now // STEP * STEP + MAX_NEW_TOKENS, *(at for at in switches if at > now)])
     wide = min(end, 1 << (wanted - 1).bit_length())
     return [Lengths(start, wide, wanted), Lengths(max(start, first), min(end, wanted), wanted)]
 

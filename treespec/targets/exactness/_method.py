@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from transformers import DynamicCache
 
-from treespec.decode._protocols import UNBOUNDED
 from treespec.ops._backends import is_fast_on
 from treespec.targets import _transformers
 from treespec.targets._attention import Attention, OwnAttention, TreeAttention
@@ -99,13 +98,13 @@ def tree_attention_for(call: PlainSteps) -> type[Attention]:
     return OwnAttention
 
 
-def can_chunk_prefill(call: PlainSteps, method: Method, max_length: int) -> bool:
+def can_chunk_prefill(call: PlainSteps, method: Method) -> bool:
     """Whether a chunked prefill, or a cached prefix, gives the same results as a single pass."""
-    model, config = call.model, text_config(call.model)
+    model, config, length = call.model, text_config(call.model), call.text.shape[1]
     changes = [at for _, at in rope_switches(model)] + [getattr(config, "keep_window_size", None)]
-    if method.name != "tree" or any(at and at < max_length for at in changes):
+    if method.name != "tree" or any(at and at <= length for at in changes):
         return False
-    if call.checked != range(UNBOUNDED):
+    if call.checked.start or call.checked.stop <= length:
         return False
     try:
         if any(map(is_recurrent, cache_layers(call.cache))):

@@ -126,7 +126,7 @@ def main():
         chosen = after_a_long_text(chosen, tokenizer, options.context)
     # The copy is made once for a model, and is timed apart.
     greeting = tokenizer("Hi", return_tensors="pt")
-    treespec.hf.generate(model, **greeting, max_new_tokens=3, drafter="self")
+    treespec.hf.generate(model, **greeting, max_new_tokens=8, drafter="self")
     runs = measure(sides, [[each] for each in chosen], tokenizer, options.tokens)
     print_sides(runs)
     print_shares(runs)

@@ -176,6 +176,16 @@ def test_it_does_not_run_where_the_lookup_is_sure(clock):
     assert clock.drafts - before < 15 < before
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_it_comes_back_after_a_slow_start(clock, seed):
+    model, clock.draft = build(seed=seed), 1.5
+    decode(model, tokens=60)
+    clock.draft = 1 / 3
+    decode(model, tokens=100, do_sample=True, seed=0)
+    _, stats = decode(model, do_sample=True, seed=1)
+    assert stats.sources["self"] > 0.7 * stats.passes
+
+
 def test_a_copy_that_is_too_slow_costs_under_two_percent(clock):
     model, clock.draft, times = build(), 1.2, []
     decode(model)

@@ -38,6 +38,13 @@ def test_a_source_that_pays_is_hardly_ever_rested(clock, truth, stated, time):
     assert speedup > 0.95 * best_speedup(truth, time) > 1
 
 
+def test_no_run_of_bad_luck_silences_a_dear_source_that_pays(clock):
+    for seed in range(100):
+        clock.rng, clock.work = np.random.default_rng(seed), 0
+        speedup, _ = decode(running(Chains(0.9, clock, 3)), clock, slope, 0.9, 600)
+        assert speedup > 0.95 * best_speedup(0.9, 3)
+
+
 def test_a_rested_source_comes_back_when_it_pays_again(clock):
     spec = running(drafter := Chains(0.05, clock, 0.3))
     decode(spec, clock, slope, 0.05, 1000)

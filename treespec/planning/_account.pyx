@@ -2,7 +2,7 @@
 
 A source can only add tokens where the sources before it are wrong. So its gain is estimated for
 each unit of their doubt, and it drafts if this step's doubt promises more than a draft costs.
-Otherwise it saves up an allowance, and drafts on trial when that covers a draft and its losses.
+Otherwise it saves up an allowance, and drafts on trial when that covers what it expects to lose.
 """
 
 cimport cython
@@ -40,7 +40,11 @@ cdef class Account:
         cdef Balance* balance = self.balance(baseline.requests)
         if balance.drafts <= WARM_UPS and balance.cost > MOST_DEBT:
             return True
-        return balance.cost <= max(ALLOWANCE, balance.saved) or pays(balance, baseline)
+        cdef double loss = expected_loss(balance, baseline)
+        if loss < 0 or balance.cost <= ALLOWANCE:
+            return True
+        # A trial shows little where there is no doubt, so such a step leaves the reserve alone.
+        return balance.saved >= max(loss, (1 - baseline.doubt) * reserve(balance))
 
     cdef double price(self, Baseline baseline) noexcept:
         """The tokens that a draft like the last must add to pay, if the baseline is wrong."""
@@ -63,7 +67,7 @@ cdef class Account:
         """
         cdef Balance* balance = self.balance(baseline.requests)
         cdef double gain = tokens - baseline.rate * time
-        cdef bint is_trial = not pays(balance, baseline)
+        cdef bint is_trial = expected_loss(balance, baseline) >= 0
         usual = usual or min(cost, self.last_cost)
         balance.gains += gain
         balance.doubts += max(baseline.doubt, LEAST_DOUBT)
@@ -84,8 +88,10 @@ cdef class Account:
         balance.drafts += 1
 
 
-cdef bint pays(const Balance* balance, Baseline baseline) noexcept:
-    return baseline.doubt * balance.gains > balance.cost * baseline.rate * balance.doubts
+cdef double expected_loss(const Balance* balance, Baseline baseline) noexcept:
+    """The time that a draft will waste, which is below 0 if it pays."""
+    cdef double gain = baseline.doubt * balance.gains / max(balance.doubts, 1e-9)
+    return balance.cost - max(0, gain) / baseline.rate
 
 
 cdef double reserve(const Balance* balance) noexcept:

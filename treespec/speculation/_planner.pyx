@@ -97,7 +97,7 @@ cdef class Planner:
         cdef Draft* draft = &self.drafts[refiner.index]
         cdef Balance* balance = refiner.account.balance(sizing.live)
         cdef double began, without = self.size.tokens, least_gain = LEAST_GAIN, passes = 0
-        cdef double each = self.plain * (balance.pass_cost or FIRST_PASS_COST), row
+        cdef double each = self.plain * (balance.pass_cost or FIRST_PASS_COST), row, measured
         if sizing.nodes < 0:
             # Its doubt is 1, since it gains wherever the others' guesses end.
             draft.baseline = Baseline(sizing.live, without * self.plain / self.size.time, 1)
@@ -118,10 +118,11 @@ cdef class Planner:
         draft.time, draft.added = self.size.time - passes * each, self.size.tokens - without
         draft.spent = perf_counter() - began if sizing.is_timed else passes * each
         if refiner.is_steady:
-            if balance.pass_cost:  # A stall counts for little.
-                each += (min(draft.spent / passes, 1.5 * each) - each) / 4
+            measured = draft.spent / passes
+            if balance.pass_cost:  # A stall counts for little, and is forgotten once it is over.
+                each = min(each + (min(measured, 1.5 * each) - each) / 4, 1.1 * measured)
             else:
-                each = min(draft.spent / passes, self.plain)
+                each = min(measured, self.plain)
             balance.pass_cost = each / self.plain
         draft.usual = passes * each
         return 0

@@ -38,7 +38,7 @@ def test_every_logit_is_plain_decodings_on_both_sides(name):
     model, watcher = MODELS[name](), Watcher()
     engine = Engine(model, max_batch=4, drafter=watcher, nodes=5)
     requests = [engine.add(each, max_length=56) for each in PROMPTS]
-    for _ in range(3):
+    for _ in range(4):  # A model that cannot read a prompt in chunks admits one in each step.
         engine.step()
     assert [each.error for each in requests] == [None] * 5
     assert all(each.tokens for each in requests[:4])

@@ -29,12 +29,15 @@ def fingerprint(model: Any, verdict: Verdict | None = None) -> Hashable:
         hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
         parts += type(module), id(attributes.get("forward"))
         parts += [id(each) for each in hooks if not _transformers.captures_outputs(each)]
-        # Long RoPE swaps its frequencies at every pass, by that pass's positions.
-        swapped = "inv_freq" if attributes.get("rope_type") == "longrope" else None
-        buffers = (each for name, each in module._buffers.items() if name != swapped)
-        tensors = *module._parameters.values(), *buffers
+        tensors = *module._parameters.values(), *_steady_buffers(module)
         parts += [(_address(t), t.dtype, t.shape) for t in tensors if t is not None]
     return tuple(parts)
+
+
+def _steady_buffers(module: Any) -> list[Tensor]:
+    """Leaves out the frequencies that long RoPE swaps at every pass, by that pass's positions."""
+    swapped = "inv_freq" if vars(module).get("rope_type") == "longrope" else None
+    return [each for name, each in module._buffers.items() if name != swapped and each is not None]
 
 
 def settings_of(model: Any) -> Hashable:
@@ -75,7 +78,8 @@ def checksum(model: Any) -> tuple[int, ...]:
     only for weights whose bits cannot be read directly.
     """
     sums, device = [], device_of(model)
-    for weight in (*model.parameters(), *model.buffers()):
+    buffers = [each for module in model.modules() for each in _steady_buffers(module)]
+    for weight in (*model.parameters(), *buffers):
         if _is_plain(weight) and weight.numel():
             rows = (
                 weight.detach()

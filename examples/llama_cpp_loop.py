@@ -18,8 +18,9 @@ class Context:
 
     def __init__(self, llama: lc.Llama, sequences: int = 64):
         options = lc.llama_context_params.from_buffer_copy(llama.context_params)
-        options.n_seq_max = min(sequences, llama.n_batch)  # With more, llama.cpp aborts.
-        options.kv_unified = True
+        # A tree goes in one batch, and each of its rows may be a leaf with a sequence of its own.
+        options.n_batch = max(options.n_batch, sequences)
+        options.n_seq_max, options.kv_unified = sequences, True
         self.llama, self.context = llama, lc.llama_init_from_model(llama.model, options)
         self.batch = lc.llama_batch_ext_init(self.context)
         self.memory = lc.llama_get_memory(self.context)

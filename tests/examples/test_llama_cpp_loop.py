@@ -41,7 +41,9 @@ def both_runs(example, context, spec, chat):
     return timed(example.generate(context, spec, prompt, 40)), plain
 
 
-@pytest.mark.parametrize("options", [{}, {"nodes": 15}], ids=["sized", "wide"])
+@pytest.mark.parametrize(
+    "options", [{}, {"nodes": 15}, {"nodes": 63}], ids=["sized", "wide", "wider than n_batch"]
+)
 def test_its_text_is_llama_cpps_in_fewer_passes(example, context, options):
     spec = ts.Speculator(**options)
     runs = [both_runs(example, context, spec, chat) for chat in CHATS]

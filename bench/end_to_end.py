@@ -5,7 +5,7 @@ A "side" is one way of decoding. The baseline is treespec with ``nodes=0``: its 
 
 import argparse
 from pydoc_data.topics import topics
-from time import perf_counter
+from timeit import repeat
 
 import torch
 
@@ -87,10 +87,14 @@ def print_shares(runs):
 def print_making(model, runs):
     plain = [run.stats for run in runs if run.side == PLAIN]
     one_pass = sum(s["verify_seconds"] for s in plain) / sum(s["passes"] - 1 for s in plain)
-    whole, began = Shortcuts(model).cpu_model, perf_counter()
-    share = FourBitCopy(whole).nbytes / sum(each.nbytes for each in model.parameters())
-    passes = (perf_counter() - began) / one_pass
-    print(f"The copy takes {share:.3f} of the model's size, and {passes:.1f} passes to make.")
+    whole = Shortcuts(model).cpu_model
+    share = FourBitCopy.size_for(whole) / sum(each.nbytes for each in model.parameters())
+    # A virtual machine is slow to hand out memory that it has not used lately.
+    first, again = (
+        time / one_pass for time in repeat(lambda: FourBitCopy(whole), number=1, repeat=2)
+    )
+    print(f"The copy takes {share:.3f} of the model's size.")
+    print(f"Making it takes {first:.1f} passes, and {again:.1f} in the memory just freed.")
 
 
 def main():

@@ -44,6 +44,14 @@ def test_sound_is_mixed_and_resampled():
     assert found[50:-50] == pytest.approx(tone(RATE)[50:-50], abs=1e-3)
 
 
+def test_a_sound_with_a_title_in_latin_1_is_read():
+    sound = noise(1)
+    tags = b"LIST\x12\0\0\0INFOINAM\x06\0\0\0" + "Café!\0".encode("latin-1")
+    chunks = wav(sound)[8:].replace(b"data", tags + b"data", 1)
+    data = b"RIFF" + len(chunks).to_bytes(4, "little") + chunks
+    assert np.array_equal(np.concatenate([*Decoder().sound(data, RATE)]), sound)
+
+
 def test_the_limits_on_sound():
     decoder = Decoder(most_seconds=3)
     assert sum(map(len, decoder.sound(wav(noise(2)), RATE))) == 2 * RATE

@@ -91,9 +91,7 @@ def _opened(data: bytes, kind: str) -> Iterator[tuple[Any, Any]]:
     """Yields the container and its first stream of that kind."""
     options = {"format_whitelist": ",".join({*FORMATS["audio"], *FORMATS["video"]})}
     try:
-        with av.open(
-            BytesIO(data), "r", container_options=options, metadata_errors="ignore"
-        ) as file:
+        with av.open(BytesIO(data), "r", container_options=options) as file:
             if not (streams := getattr(file.streams, kind)) or streams[0].codec_context is None:
                 raise ValueError(f"has no {kind} that can be read")
             yield file, streams[0]

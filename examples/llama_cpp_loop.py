@@ -19,6 +19,8 @@ class Context:
     def __init__(self, llama: lc.Llama, sequences: int = 64):
         options = lc.llama_context_params.from_buffer_copy(llama.context_params)
         # A tree goes in one batch, and each of its rows may be a leaf with a sequence of its own.
+        # llama.cpp cuts the batch to the context, and aborts if it then has more sequences.
+        options.n_ctx = max(options.n_ctx, sequences)
         options.n_batch = max(options.n_batch, sequences)
         options.n_seq_max, options.kv_unified = sequences, True
         self.llama, self.context = llama, lc.llama_init_from_model(llama.model, options)

@@ -51,6 +51,14 @@ def test_its_text_is_llama_cpps_in_fewer_passes(example, context, options):
     assert sum(ours.passes for ours, _ in runs) < sum(plain.passes for _, plain in runs)
 
 
+def test_a_context_shorter_than_the_widest_tree(example):
+    llama = example.lc.Llama(gguf_file(SMALL_MODEL, "F32"), n_ctx=32, verbose=False)
+    context, prompt = example.Context(llama), llama.tokenize(b"One, two, three,")
+    ours = timed(example.generate(context, ts.Speculator(), prompt, 8))
+    context.close()
+    assert ours.tokens == timed(library_steps(llama, prompt, 8)).tokens
+
+
 def test_keeping_the_wrong_sequence_would_be_seen(example, context, monkeypatch):
     plant(monkeypatch, example.generate, "accepted.rows[0, len(tokens) - 1]", "0")
     with pytest.raises((AssertionError, RuntimeError)):
